@@ -3,6 +3,7 @@
 from paged_prefill.attention import PagedAttention
 from paged_prefill.cache import KVCache, write_cache
 from paged_prefill.geometry import HEAD_SIZES, Geometry, Limits
+from paged_prefill.mask import Mask, Shard
 from paged_prefill.tiling import Tuning
 
-__all__ = ["HEAD_SIZES", "Geometry", "KVCache", "Limits", "PagedAttention", "Tuning", "write_cache"]
+__all__ = ["HEAD_SIZES", "Geometry", "KVCache", "Limits", "Mask", "PagedAttention", "Shard", "Tuning", "write_cache"]
