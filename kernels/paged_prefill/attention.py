@@ -2,29 +2,41 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from paged_prefill.cache import KVCache
-from paged_prefill.checks import check_indices, check_view
+from paged_prefill.checks import check_fp8, check_indices, check_vector, check_view
+from paged_prefill.core.layer import Layer
 from paged_prefill.core.merge import merge, merge_programs
 from paged_prefill.geometry import Geometry, Limits
-from paged_prefill.launch import Launcher
+from paged_prefill.launch import Launcher, variant_of
+from paged_prefill.mask import NO_RULES, Mask
 from paged_prefill.plan.planner import Planner
-from paged_prefill.plan.tables import Capacity, lay_out, plan_bytes
+from paged_prefill.plan.tables import Capacity, lay_out, plan_bytes, scratch_bytes
 from paged_prefill.portable import kernel as portable
 from paged_prefill.tiling import Tuning, choose_tiling
 
-LOG2_E = math.log2(math.e)
 NO_OVERRIDES = Tuning()
+FLOAT32 = (torch.float32,)
+
+
+class Launchers(NamedTuple):
+    cache_arguments: Callable[[KVCache], Sequence[object]]
+    attend: Launcher
+    merge: Launcher
 
 
 class PagedAttention:
-    """Causal attention over a paged KV cache, for any number of layers of one geometry.
+    """Attention over a paged KV cache, for any number of layers of one geometry and mask.
 
     Every buffer is allocated here, at a fixed address. A CUDA graph that captured `run` therefore replays
     correctly after any later `plan` whose tokens fit the captured tensors. Use an instance from one stream at a time.
+
+    With `batch_invariant`, a row's bits depend only on its query and the keys that it sees. Keys are then never split
+    or shared. `scratch` is a uint8 tensor of `scratch_bytes` for partial results. They live only within `run`, so the
+    instances on one stream may all use the same.
     """
 
     def __init__(
@@ -35,58 +47,64 @@ class PagedAttention:
         kernel: str = "auto",
         share_prefixes: bool = True,
         tuning: Tuning = NO_OVERRIDES,
+        *,
+        mask: Mask = NO_RULES,
+        batch_invariant: bool = False,
+        scratch: torch.Tensor | None = None,
     ) -> None:
-        self.geometry, self.limits = geometry, limits
-        self.tiling = tiling = choose_tiling(geometry, torch.device(device), kernel, tuning)
+        self.geometry, self.limits, self.mask = geometry, limits, mask
+        self.tiling = tiling = choose_tiling(geometry, torch.device(device), kernel, tuning, mask, batch_invariant)
         self.kernel = tiling.kernel
         capacity = Capacity.of(tiling, limits, share_prefixes)
-        self.buffers = torch.empty(plan_bytes(tiling, limits, capacity), dtype=torch.uint8, device=device)
+        lent = 0 if scratch is None else scratch_bytes(tiling, limits, capacity)
+        self.buffers = torch.empty(plan_bytes(tiling, limits, capacity) - lent, dtype=torch.uint8, device=device)
         self.device = self.buffers.device
+        if scratch is not None:
+            check_indices("scratch", scratch, 1, torch.uint8, self.device)
+            if len(scratch) < lent or scratch.data_ptr() % 16:
+                raise ValueError(f"scratch must hold {lent} bytes and be aligned to 16; it holds {len(scratch)}")
         self.reads = torch.zeros(2, dtype=torch.int64, device=device)
         """A running tally: KV tokens that the planned requests held, and how many of them sharing spared reading."""
-        self.tables = plan = lay_out(self.buffers, tiling, limits, capacity)
-        self._planner = Planner(plan, tiling, limits, capacity, self.reads)
+        self.tables = lay_out(self.buffers, tiling, limits, capacity, scratch)
+        self._planner = Planner(self.tables, tiling, limits, capacity, self.reads, mask)
         self._planned = False
-
-        self._cache_arguments: Callable[[KVCache], Sequence[object]]
-        if self.kernel == "hopper":
-            # Gluon cannot be imported under the interpreter.
-            from paged_prefill.hopper import descriptors
-            from paged_prefill.hopper import kernel as hopper
-
-            attention, options = hopper.hopper_attention, hopper.LAUNCH_OPTIONS
-            self._cache_arguments = partial(descriptors.cache_descriptors, run=tiling.run)
-        else:
-            attention, options = portable.portable_attention, portable.LAUNCH_OPTIONS
-            self._cache_arguments = KVCache.pointer_arguments
-        merge_tables = plan.counts, plan.merges, plan.work.partials, plan.work.queues
-        merge_options = {"launch_pdl": True} if self.kernel == "hopper" else {}
-        self._launchers = {
-            with_lse: (
-                Launcher(attention, plan.work, tiling, **options),
-                Launcher(merge, *merge_tables, tiling, **merge_options),
-            )
-            for with_lse in (False, True)
-        }
+        self._launchers: dict[tuple, Launchers] = {}
 
     @staticmethod
     def bytes_needed(
-        geometry: Geometry,
-        limits: Limits,
-        device: torch.device | str,
-        kernel: str = "auto",
-        share_prefixes: bool = True,
-    ) -> int:
-        """The size of `buffers`, without allocating them."""
-        tiling = choose_tiling(geometry, torch.device(device), kernel, NO_OVERRIDES)
+        geometry: Geometry, limits: Limits, device: torch.device | str, kernel: str = "auto",
+        share_prefixes: bool = True, *, batch_invariant: bool = False,
+    ) -> int:  # fmt: skip
+        """The size of `buffers`, scratch included, without allocating them."""
+        tiling = choose_tiling(geometry, torch.device(device), kernel, NO_OVERRIDES, NO_RULES, batch_invariant)
         return plan_bytes(tiling, limits, Capacity.of(tiling, limits, share_prefixes))
 
-    def plan(self, cu_seqlens_q: torch.Tensor, seq_lens: torch.Tensor, block_table: torch.Tensor) -> None:
+    @staticmethod
+    def scratch_bytes(
+        geometry: Geometry, limits: Limits, device: torch.device | str, kernel: str = "auto",
+        share_prefixes: bool = True, *, batch_invariant: bool = False,
+    ) -> int:  # fmt: skip
+        tiling = choose_tiling(geometry, torch.device(device), kernel, NO_OVERRIDES, NO_RULES, batch_invariant)
+        return scratch_bytes(tiling, limits, Capacity.of(tiling, limits, share_prefixes))
+
+    def plan(
+        self,
+        cu_seqlens_q: torch.Tensor,
+        seq_lens: torch.Tensor,
+        block_table: torch.Tensor,
+        causal: bool | torch.Tensor = True,
+        spans: torch.Tensor | None = None,
+        prefix_lens: torch.Tensor | None = None,
+    ) -> None:
         """Plan a step from int32 device tensors, without reading them on the host.
 
         Request i owns query tokens `cu_seqlens_q[i]` to `cu_seqlens_q[i + 1]`. They are the last of its `seq_lens[i]`
-        keys, which lie in the pages `block_table[i]`. A length past the table's width or the limits is cut to fit.
-        `cu_seqlens_q` must start at 0 and never decrease, and the pages must exist: to check would take a sync.
+        keys, which lie in the pages `block_table[i]`, or without pages from row `block_table[i, 0]` on. A length past
+        the table's width or the limits is cut to fit. `cu_seqlens_q` must start at 0 and never decrease, and the pages
+        must exist: to check would take a sync.
+
+        `causal` may be a bool tensor with a flag for each request. `spans` is `[requests, any number, 2]`: the first
+        and last position of each, or padding where the first is not below the last. For it and `prefix_lens` see `Mask`.
         """
         check_indices("cu_seqlens_q", cu_seqlens_q, 1, torch.int32, self.device)
         check_indices("seq_lens", seq_lens, 1, torch.int32, self.device)
@@ -99,41 +117,115 @@ class PagedAttention:
                 f"seq_lens has {requests} requests, so cu_seqlens_q needs {requests + 1} entries and block_table "
                 f"{requests} rows, not {cu_seqlens_q.shape[0]} and {block_table.shape[0]}"
             )
-        self._planner(cu_seqlens_q, seq_lens, block_table)
+        if self.geometry.page_size is None and block_table.shape[1] != 1:
+            raise ValueError(f"without pages, block_table must have one column, not {block_table.shape[1]}")
+        self._check_rules(requests, causal, spans, prefix_lens)
+        self._planner(cu_seqlens_q, seq_lens, block_table, causal, spans, prefix_lens)
         self._planned = True
 
     def run(
-        self, query: torch.Tensor, cache: KVCache, output: torch.Tensor, scale: float, lse: torch.Tensor | None = None
+        self,
+        query: torch.Tensor,
+        cache: KVCache,
+        output: torch.Tensor,
+        scale: float,
+        lse: torch.Tensor | None = None,
+        *,
+        soft_cap: float | None = None,
+        alibi_slopes: torch.Tensor | None = None,
+        alibi_sqrt: bool = False,
+        sinks: torch.Tensor | None = None,
+        output_scale: torch.Tensor | None = None,
     ) -> None:
         """Fill `output` for one layer. It and `query` are `[tokens, query heads, head size]`, with any outer strides.
 
         Rows past the last request, and rows that see no key, become zero. `lse`, if given, is a contiguous float32
         `[tokens, query heads]` that receives each row's log-sum-exp in natural log.
-        """
-        self._check_run(query, cache, output, scale, lse)
-        attend, merge_partials = self._launchers[lse is not None]
-        tokens = query.shape[0]
-        results = output, tokens, *output.stride()[:2], lse, scale * LOG2_E
-        attend(self.tiling.workers, *self._cache_arguments(cache), query, *query.stride()[:2], *results)
-        merge_partials(merge_programs(tokens, self.tiling), *results)
 
-    def _check_run(
-        self, query: torch.Tensor, cache: KVCache, output: torch.Tensor, scale: float, lse: torch.Tensor | None
+        A logit x becomes `soft_cap * tanh(x / soft_cap)`, and then loses its head's ALiBi slope times the key's distance
+        behind the query, or times the square root of that. A head's sink is one more logit, whose value is zero. With
+        `output_scale`, the output is divided by it and saturated to float8_e4m3fn.
+        """
+        if alibi_sqrt and alibi_slopes is None:
+            raise ValueError("alibi_sqrt needs alibi_slopes")
+        self._check_tensors(query, cache, output, lse, output_scale)
+        self._check_scoring(scale, soft_cap, alibi_slopes, sinks)
+        slopes = (None, alibi_slopes) if alibi_sqrt else (alibi_slopes, None)
+        cap = None if soft_cap is None else float(soft_cap)
+        layer = Layer(float(scale), cap, *slopes, sinks, *cache.scale_arguments(), output_scale, lse)
+        variant = variant_of(layer)
+        launch = self._launchers.get(variant) or self._launchers.setdefault(variant, self._make_launchers(layer))
+        tokens = query.shape[0]
+        results = output, tokens, *output.stride()[:2], layer
+        launch.attend(self.tiling.workers, *launch.cache_arguments(cache), query, *query.stride()[:2], *results)
+        launch.merge(merge_programs(tokens, self.tiling), *results)
+
+    def _make_launchers(self, layer: Layer) -> Launchers:
+        plan, tiling = self.tables, self.tiling
+        merge_arguments = merge, plan.counts, plan.merges, plan.work.partials, plan.work.queues, tiling
+        if self.kernel == "portable":
+            attend = Launcher(portable.portable_attention, plan.work, tiling, **portable.LAUNCH_OPTIONS)
+            return Launchers(KVCache.pointer_arguments, attend, Launcher(*merge_arguments))
+        from paged_prefill.hopper.kernel import prepare  # Gluon cannot be imported under the interpreter.
+
+        attention = prepare(plan.work, tiling, self.geometry.cache_dtype, layer)
+        return Launchers(*attention, Launcher(*merge_arguments, launch_pdl=True))
+
+    def _check_rules(
+        self, requests: int, causal: bool | torch.Tensor, spans: torch.Tensor | None, prefix_lens: torch.Tensor | None
     ) -> None:
+        if isinstance(causal, torch.Tensor):
+            check_vector("causal", causal, requests, (torch.bool,), self.device)
+        elif not isinstance(causal, bool):
+            raise ValueError(f"causal must be a bool or a tensor of them, not {causal!r}")
+        if spans is not None:
+            if not self.mask.spans:
+                raise ValueError("spans needs mask.spans")
+            check_indices("spans", spans, 3, torch.int32, self.device)
+            if spans.shape[::2] != (requests, 2) or not spans.is_contiguous():
+                raise ValueError(f"spans must be contiguous, of shape [{requests}, n, 2], not {list(spans.shape)}")
+        if (prefix_lens is not None) != self.mask.open_prefix:
+            raise ValueError("prefix_lens and mask.open_prefix each need the other")
+        if prefix_lens is not None:
+            check_vector("prefix_lens", prefix_lens, requests, (torch.int32,), self.device)
+
+    def _check_tensors(
+        self, query: torch.Tensor, cache: KVCache, output: torch.Tensor, lse: torch.Tensor | None,
+        output_scale: torch.Tensor | None,
+    ) -> None:  # fmt: skip
         geometry, device = self.geometry, self.device
         if not self._planned:
             raise ValueError("call plan() before run()")
+        output_dtype = geometry.dtype
+        if output_scale is not None:
+            check_vector("output_scale", output_scale, 1, FLOAT32, device)
+            check_fp8(output_dtype := torch.float8_e4m3fn)
+        if output.dtype != output_dtype and torch.float8_e4m3fn in (output.dtype, output_dtype):
+            raise ValueError("output_scale and an output in torch.float8_e4m3fn each need the other")
         check_view("query", query, (geometry.query_heads, geometry.head_size), geometry.dtype, device)
-        check_view("output", output, (geometry.query_heads, geometry.head_size), geometry.dtype, device)
-        cache.check((geometry.kv_heads, geometry.page_size, geometry.head_size), geometry.dtype, device)
+        check_view("output", output, (geometry.query_heads, geometry.value_size), output_dtype, device)
+        sizes = geometry.head_size, geometry.value_size
+        cache.check(geometry.kv_heads, geometry.page_size, sizes, geometry.cache_dtype, device)
         tokens = query.shape[0]
         if tokens > self.limits.tokens:
             raise ValueError(f"query has {tokens} tokens, but limits.tokens is {self.limits.tokens}")
         if output.shape[0] != tokens:
             raise ValueError(f"output has {output.shape[0]} tokens, but query has {tokens}")
-        if not 0 < scale < math.inf:
-            raise ValueError(f"scale must be positive and finite, not {scale}")
         if lse is not None:
             check_indices("lse", lse, 2, torch.float32, device)
             if lse.shape != query.shape[:2] or not lse.is_contiguous():
                 raise ValueError(f"lse must be contiguous, of shape {list(query.shape[:2])}, not {list(lse.shape)}")
+
+    def _check_scoring(
+        self, scale: float, soft_cap: float | None, slopes: torch.Tensor | None, sinks: torch.Tensor | None
+    ) -> None:
+        if not 0 < scale < math.inf:
+            raise ValueError(f"scale must be positive and finite, not {scale}")
+        if soft_cap is not None and not 0 < soft_cap < math.inf:
+            raise ValueError(f"soft_cap must be positive and finite, or None, not {soft_cap}")
+        if slopes is not None:
+            check_vector("alibi_slopes", slopes, self.geometry.query_heads, FLOAT32, self.device)
+            if self.mask.shard:
+                raise ValueError("alibi_slopes cannot be combined with mask.shard")
+        if sinks is not None:
+            check_vector("sinks", sinks, self.geometry.query_heads, (torch.float32, self.geometry.dtype), self.device)

@@ -1,97 +1,102 @@
-"""The KV cache as strided views, and the kernel that writes to it."""
+"""The KV cache as strided views."""
 
-import functools
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
-from paged_prefill.checks import check_device, check_indices, check_view
-from paged_prefill.core.views import CacheView, HeadsView, locate_heads, locate_slots
-from paged_prefill.launch import Launcher, cuda_architecture, entry_point
+from paged_prefill.checks import check_vector, check_view
+from paged_prefill.core.views import CacheView
+from paged_prefill.geometry import Geometry
 
-ELEMENTS_PER_PROGRAM = 2048
+ROW_ALIGNMENT = 16
+"""In bytes, as TMA requires."""
 
 
 class KVCache(NamedTuple):
-    """One layer's keys and values, each a view `[pages, KV heads, page size, head size]` with any outer strides."""
+    """One layer's keys and values, each a view `[pages, KV heads, page size, head size]` with any outer strides.
+
+    An 8-bit cache also has float32 scales, by which stored values are multiplied: one in all, one for each KV head, or
+    a view `[pages, KV heads, page size]`.
+    """
 
     keys: torch.Tensor
     values: torch.Tensor
+    key_scales: torch.Tensor | None = None
+    value_scales: torch.Tensor | None = None
+
+    @staticmethod
+    def cell_bytes(head_size: int, value_size: int, cache_dtype: torch.dtype, token_scales: bool = False) -> int:
+        """What one token of one head takes in a packed cache: its key, its value, and perhaps their two scales."""
+        return _row_bytes(head_size, cache_dtype) + _row_bytes(value_size, cache_dtype) + token_scales * ROW_ALIGNMENT
 
     @classmethod
-    def from_packed(cls, packed: torch.Tensor) -> "KVCache":
-        """View `[pages, KV heads, page size, 2 * head size]`, keys before values, as vLLM stores it."""
-        return cls(*packed.chunk(2, -1))
+    def from_packed(
+        cls, packed: torch.Tensor, geometry: Geometry | None = None, token_scales: bool = False
+    ) -> "KVCache":
+        """View `[pages, KV heads, page size, cell]`, as vLLM stores it. With no `geometry`, a cell has two halves."""
+        if geometry is None:
+            if token_scales:
+                raise ValueError("token_scales needs a geometry")
+            return cls(*packed.chunk(2, -1))
+        head_size, value_size, dtype = geometry.head_size, geometry.value_size, geometry.cache_dtype
+        needed, found = cls.cell_bytes(head_size, value_size, dtype, token_scales), packed.shape[-1] * packed.itemsize
+        if found != needed:
+            raise ValueError(f"packed must have {needed} bytes in its last axis, not {found}")
+        cells = packed.view(dtype)
+        keys, values = cells[..., :head_size], cells.narrow(-1, _row_bytes(head_size, dtype) // dtype.itemsize, value_size)
+        if not token_scales:
+            return cls(keys, values)
+        scales = packed.view(torch.float32)[..., -ROW_ALIGNMENT // torch.float32.itemsize :]
+        return cls(keys, values, scales[..., 0], scales[..., 1])
 
-    def check(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        check_view("cache.keys", self.keys, shape, dtype, device)
-        check_view("cache.values", self.values, shape, dtype, device)
+    @classmethod
+    def from_ragged(cls, keys: torch.Tensor, values: torch.Tensor) -> "KVCache":
+        """View keys and values that are not paged, each `[tokens, KV heads, head size]`, as one page."""
+        return cls(keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+
+    def check(
+        self, kv_heads: int, page_size: int | None, sizes: tuple[int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        if page_size is None:
+            if self.keys.dim() != 4 or len(self.keys) != 1:
+                raise ValueError(f"keys that are not paged need KVCache.from_ragged, not {list(self.keys.shape)}")
+            page_size = self.keys.shape[2]
+        alignment = ROW_ALIGNMENT // dtype.itemsize
+        check_view("cache.keys", self.keys, (kv_heads, page_size, sizes[0]), dtype, device, alignment)
+        check_view("cache.values", self.values, (kv_heads, page_size, sizes[1]), dtype, device, alignment)
         if self.keys.shape[0] != self.values.shape[0]:
             raise ValueError(f"cache.keys has {self.keys.shape[0]} pages, but cache.values {self.values.shape[0]}")
+        if dtype.itemsize == 1:
+            self._check_scales()
+        elif self.key_scales is not None or self.value_scales is not None:
+            raise ValueError(f"a cache in {dtype} takes no key_scales or value_scales")
+
+    def _check_scales(self) -> None:
+        if self.key_scales is None or self.value_scales is None:
+            raise ValueError(f"a cache in {self.keys.dtype} needs key_scales and value_scales")
+        rows, device = self.keys.shape[:3], self.keys.device
+        for name, scales in ("cache.key_scales", self.key_scales), ("cache.value_scales", self.value_scales):
+            if self.key_scales.dim() < 3:
+                check_vector(name, scales, 1 if scales.numel() == 1 else rows[1], (torch.float32,), device)
+            elif (scales.shape, scales.dtype, scales.device) != (rows, torch.float32, device):
+                raise ValueError(
+                    f"{name} for each token must be {list(rows)} torch.float32 on {device}, "
+                    f"not {list(scales.shape)} {scales.dtype} on {scales.device}"
+                )
 
     def pointer_arguments(self) -> tuple[torch.Tensor | int, ...]:
         """The fields of two `CacheView`s."""
         return self.keys, *self.keys.stride()[:3], self.values, *self.values.stride()[:3]
 
-
-def write_cache(key: torch.Tensor, value: torch.Tensor, cache: KVCache, slots: torch.Tensor) -> None:
-    """Store `key[i]` and `value[i]`, each `[KV heads, head size]`, at `slots[i] = page * page size + row`.
-
-    A slot outside the cache, such as -1, is skipped, and so are tokens past the end of `slots`.
-    """
-    if cache.keys.dim() != 4:
-        raise ValueError(f"cache.keys must be [pages, KV heads, page size, head size], not {list(cache.keys.shape)}")
-    pages, kv_heads, page_size, head_size = cache.keys.shape
-    dtype, device, tokens = cache.keys.dtype, cache.keys.device, slots.shape[0]
-    cache.check((kv_heads, page_size, head_size), dtype, device)
-    check_indices("slots", slots, 1, torch.int64, device)
-    for name, source in ("key", key), ("value", value):
-        check_view(name, source, (kv_heads, head_size), dtype, device)
-        if source.shape[0] < tokens:
-            raise ValueError(f"{name} has {source.shape[0]} tokens, but slots has {tokens}")
-    launch, rows_per_program = _writer(kv_heads, page_size, head_size, dtype, device)
-    launch(
-        -(-tokens * kv_heads // rows_per_program),
-        slots, tokens, pages * page_size,
-        key, *key.stride()[:2], value, *value.stride()[:2], *cache.pointer_arguments(),
-    )  # fmt: skip
+    def scale_arguments(self) -> tuple[tuple | None, tuple | None]:
+        """A `Layer`'s `head_scales` and `token_scales`."""
+        if self.key_scales is None or self.value_scales is None:
+            return None, None
+        both = self.key_scales, self.value_scales
+        if self.key_scales.dim() < 3:
+            return tuple((scales, int(scales.numel() > 1)) for scales in both), None
+        return None, tuple(CacheView(scales, *scales.stride()) for scales in both)
 
 
-@functools.cache
-def _writer(
-    kv_heads: int, page_size: int, head_size: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Launcher, int]:
-    check_device(device)
-    rows = ELEMENTS_PER_PROGRAM // triton.next_power_of_2(head_size)
-    return Launcher(_write, kv_heads, page_size, head_size, rows, cuda_architecture() >= 90), rows
-
-
-@entry_point(triton.jit, "slots")
-def _write(
-    slots: tl.tensor, tokens: tl.int32, cache_slots: tl.int64,
-    key: tl.tensor, key_token: tl.int64, key_head: tl.int64,
-    value: tl.tensor, value_token: tl.int64, value_head: tl.int64,
-    keys: tl.tensor, keys_page: tl.int64, keys_head: tl.int64, keys_token: tl.int64,
-    values: tl.tensor, values_page: tl.int64, values_head: tl.int64, values_token: tl.int64,
-    KV_HEADS: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_SIZE: tl.constexpr, ROWS: tl.constexpr,
-    START_NEXT_EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    if START_NEXT_EARLY:
-        gdc_launch_dependents()
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    token, head = rows // KV_HEADS, rows % KV_HEADS
-    channels = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
-    present = (token < tokens) & (channels < HEAD_SIZE)
-    slot = tl.load(slots + token, mask=token < tokens, other=-1)
-    new_key = tl.load(locate_heads(HeadsView(key, tokens, key_token, key_head), token, head) + channels, present)
-    new_value = tl.load(
-        locate_heads(HeadsView(value, tokens, value_token, value_head), token, head) + channels, present
-    )
-    key_rows = locate_slots(CacheView(keys, keys_page, keys_head, keys_token), slot, head, PAGE_SIZE)
-    value_rows = locate_slots(CacheView(values, values_page, values_head, values_token), slot, head, PAGE_SIZE)
-    present &= (slot >= 0) & (slot < cache_slots)
-    tl.store(key_rows + channels, new_key, present)
-    tl.store(value_rows + channels, new_value, present)
+def _row_bytes(size: int, dtype: torch.dtype) -> int:
+    return -(-size * dtype.itemsize // ROW_ALIGNMENT) * ROW_ALIGNMENT

@@ -56,6 +56,17 @@ def _addresses(argument: Any) -> Any:
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
+def variant_of(arguments: tuple) -> tuple:
+    """What Triton specialises on within a tuple of arguments, bar alignment. Each variant needs its own `Launcher`."""
+    return tuple([
+        argument if argument is None or type(argument) is int
+        else float if type(argument) is float
+        else variant_of(argument) if isinstance(argument, tuple)
+        else argument.dtype
+        for argument in arguments
+    ])  # fmt: skip
+
+
 def entry_point(jit: Callable[..., Any], *unaligned: str) -> Callable[[Callable[..., None]], Any]:
     """Decorate a kernel for `Launcher`: no variant for the value of an integer, or the address of an `unaligned`."""
 

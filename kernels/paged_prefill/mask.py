@@ -17,6 +17,11 @@ class Shard:
         if not 0 <= self.rank < self.ranks or self.interleave < 1:
             raise ValueError(f"a shard needs 0 <= rank < ranks and interleave >= 1, not {self}")
 
+    def longest_within(self, room: int) -> int:
+        """The longest request of whose keys this shard holds at most `room`."""
+        rounds, rest = divmod(room, self.interleave)
+        return (rounds * self.ranks + self.rank) * self.interleave + rest
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -39,3 +44,6 @@ class Mask:
             raise ValueError("mask.window_limits_spans needs mask.spans and mask.window")
         if self.open_prefix and (self.spans or not self.window):
             raise ValueError("mask.open_prefix needs mask.window, and cannot be combined with mask.spans")
+
+
+NO_RULES = Mask()

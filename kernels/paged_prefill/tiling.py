@@ -5,13 +5,16 @@ from dataclasses import dataclass
 
 import torch
 
-from paged_prefill.checks import check_device
-from paged_prefill.geometry import Geometry
+from paged_prefill.checks import check_device, check_fp8
+from paged_prefill.geometry import LARGEST_HEAD, Geometry
 from paged_prefill.launch import cuda_architecture
+from paged_prefill.mask import NO_RULES, Mask
 
 KERNELS = ("auto", "hopper", "portable")
 WARPGROUPS, WARPGROUP_ROWS = 2, 64
 MOST_SPLITS = 64
+UNPAGED = 1 << 30
+"""Keys that are not paged count as lying in one page of this size."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Tuning:
     """Cut every row tile's keys into this many pieces, at most one a key tile and as far as scratch allows."""
     workers: int | None = None
     """Programs of the persistent kernel."""
+    experiment: tuple = ()
 
     def __post_init__(self) -> None:
         if self.splits is not None and not 1 <= self.splits <= MOST_SPLITS:
@@ -38,6 +42,7 @@ class Tiling:
     group: int
     kv_heads: int
     head_size: int
+    value_size: int
     page_size: int
     rows: int
     """The most rows in a work item."""
@@ -49,33 +54,64 @@ class Tiling:
     """Consecutive keys that always lie in one page. The plan holds one offset for each run."""
     workers: int
     forced_splits: int
+    windowed: bool
+    open_prefix: bool
+    batch_invariant: bool
+    experiment: tuple = ()
+
+    def __getattr__(self, name):
+        if name.startswith("x_"):
+            return dict(self.experiment).get(name[2:], 0)
+        raise AttributeError(name)
 
 
-def choose_tiling(geometry: Geometry, device: torch.device, kernel: str, tuning: Tuning) -> Tiling:
+def choose_tiling(
+    geometry: Geometry,
+    device: torch.device,
+    kernel: str,
+    tuning: Tuning,
+    mask: Mask = NO_RULES,
+    batch_invariant: bool = False,
+) -> Tiling:
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
     check_device(device)
+    check_fp8(geometry.cache_dtype)
     on_hopper = cuda_architecture() == 90
     if kernel == "hopper" and not on_hopper:
         raise ValueError("kernel 'hopper' needs an sm_90 GPU (H100 or H200); 'portable' runs anywhere")
+    if batch_invariant and (tuning.splits or 1) > 1:
+        raise ValueError("batch_invariant never splits a row's keys, so tuning.splits must be 1 or None")
 
+    largest = max(geometry.head_size, geometry.value_size)
+    keys = 128 if largest <= 128 else 32 if largest == LARGEST_HEAD else 64
     if on_hopper and kernel != "portable":
         kernel, rows, narrow_rows, workers_per_processor = "hopper", WARPGROUPS * WARPGROUP_ROWS, WARPGROUP_ROWS, 1
+        if largest == LARGEST_HEAD:
+            rows = WARPGROUP_ROWS  # A warpgroup's registers hold only half of their sums.
+            narrow_rows = rows // 2
+        if largest <= 192 and geometry.value_size <= 128 and geometry.cache_dtype == geometry.dtype:
+            keys = 128
     else:
-        kernel, rows, narrow_rows, workers_per_processor = "portable", 64, 16, 2
-    keys = 64 if geometry.head_size == 256 else 128
+        kernel, rows, narrow_rows, workers_per_processor = "portable", 32 if largest == LARGEST_HEAD else 64, 16, 2
     # The interpreter runs programs one after another, so more of them only cost time.
     processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    page_size = geometry.page_size or UNPAGED
     return Tiling(
         kernel=kernel,
         group=geometry.query_heads // geometry.kv_heads,
         kv_heads=geometry.kv_heads,
         head_size=geometry.head_size,
-        page_size=geometry.page_size,
+        value_size=geometry.value_size,
+        page_size=page_size,
         rows=rows,
         narrow_rows=narrow_rows,
         keys=keys,
-        run=math.gcd(geometry.page_size, keys),
+        run=math.gcd(page_size, keys),
         workers=tuning.workers or processors * workers_per_processor,
-        forced_splits=tuning.splits or 0,
+        forced_splits=1 if batch_invariant else tuning.splits or 0,
+        windowed=mask.window is not None,
+        open_prefix=mask.open_prefix,
+        batch_invariant=batch_invariant,
+        experiment=tuning.experiment,
     )

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from paged_prefill.plan.tables import NARROW, WIDE, Items, Queues
+from paged_prefill.plan.tables import NARROW, WIDE, Items, Queues, Reach
+from paged_prefill.tiling import Tiling
 
 
 class Job(NamedTuple):
@@ -19,26 +20,32 @@ class Job(NamedTuple):
     rows: tl.tensor
     first_offset: tl.tensor
     first_key: tl.tensor
-    keys: tl.tensor
     steps: tl.tensor
-    unmasked_steps: tl.tensor
     piece: tl.tensor
+    reach: Reach
+
+
+@triton.constexpr_function
+def reach_fields(tiling: Tiling) -> int:
+    """How many of `Reach`'s fields the mask needs. The rest are 0."""
+    return 6 if tiling.open_prefix else 4 if tiling.windowed else 2
 
 
 @triton.jit
 def load_job(items: Items, job: tl.tensor, T: tl.constexpr) -> Job:
     item = job // T.kv_heads
-    keys = tl.load(items.keys + item)
+    reach: tl.tuple = ()
+    for field in tl.static_range(len(items.reach)):
+        reach += (tl.load(items.reach[field] + item) if field < reach_fields(T) else 0,)
     return Job(
         job % T.kv_heads,
         tl.load(items.first_row + item),
         tl.load(items.rows + item),
         tl.load(items.first_offset + item),
         tl.load(items.first_key + item),
-        keys,
-        tl.maximum((keys + T.keys - 1) // T.keys, 1),
-        tl.load(items.unmasked_steps + item),
+        tl.load(items.steps + item),
         tl.load(items.piece + item),
+        Reach(*reach),
     )
 
 

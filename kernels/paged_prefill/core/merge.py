@@ -5,10 +5,11 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from paged_prefill.core.jobs import reopen_queues
+from paged_prefill.core.layer import Layer
 from paged_prefill.core.precision import narrowed
-from paged_prefill.core.results import locate_partials, store_lse
-from paged_prefill.core.softmax import NOTHING_SEEN, combine, normaliser
-from paged_prefill.core.views import HeadsView, locate_rows
+from paged_prefill.core.results import conclude, locate_partials
+from paged_prefill.core.softmax import NOTHING_SEEN, combine
+from paged_prefill.core.views import HeadsView, channels_of, locate_rows
 from paged_prefill.launch import entry_point
 from paged_prefill.plan.tables import Counts, Merges, Partials, Queues
 from paged_prefill.tiling import Tiling
@@ -28,13 +29,13 @@ def merge_programs(tokens: int, tiling: Tiling) -> int:
 
 @triton.jit
 def _merge_rows(
-    output: HeadsView, lse: tl.tensor, scale: tl.tensor, counts: Counts, merges: Merges, partials: Partials,
+    output: HeadsView, layer: Layer, counts: Counts, merges: Merges, partials: Partials,
     PARTS: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = IN_FLIGHT // PARTS
     merged, tokens = tl.load(counts.merges), tl.load(counts.tokens)
     end = (merged + tl.maximum(output.tokens - tokens, 0) * T.group) * T.kv_heads
-    channels = tl.arange(0, T.head_size)[None, :]
+    channels, in_head = channels_of(T.value_size)
     for start in range(tl.program_id(0) * ROWS, end, tl.num_programs(0) * ROWS):
         jobs = start + tl.arange(0, ROWS)[:, None]
         merge, kv_head = jobs // T.kv_heads, jobs % T.kv_heads
@@ -47,7 +48,7 @@ def _merge_rows(
         if T.kernel == "hopper":
             gdc_wait()
         result = (
-            tl.zeros([ROWS, T.head_size], tl.float32),
+            tl.zeros([ROWS, channels.shape[1]], tl.float32),
             tl.full([ROWS, 1], NOTHING_SEEN, tl.float32),
             tl.zeros([ROWS, 1], tl.float32),
         )
@@ -56,31 +57,31 @@ def _merge_rows(
             for part in tl.static_range(PARTS):
                 source = locate_partials(partials, first_slot + first_part + part, kv_head, T)
                 exists = first_part + part < parts
-                sums = tl.load(source.sums + channels, exists, 0.0, eviction_policy="evict_first")
+                sums = tl.load(source.sums + channels, exists & in_head, 0.0, eviction_policy="evict_first")
                 loaded += ((sums, tl.load(source.top, exists, NOTHING_SEEN), tl.load(source.total, exists, 0.0)),)
             for part in tl.static_range(PARTS):
                 result = combine(result, loaded[part])
         sums, top, total = result
         destination, exists = locate_rows(output, query_rows, kv_head, T.group)
-        tl.store(destination + channels, narrowed(sums * normaliser(total), output.base.dtype.element_ty), exists)
-        store_lse(lse, query_rows, exists, kv_head, top, total, scale, T)
+        factors = conclude(top, total, query_rows, exists, merge < merged, kv_head, layer, T)
+        tl.store(destination + channels, narrowed(sums * factors, output.base.dtype.element_ty), exists & in_head)
 
 
-@entry_point(triton.jit, "lse")
+@entry_point(triton.jit)
 def merge(
-    output: tl.tensor, tokens: tl.int32, token_stride: tl.int64, head_stride: tl.int64, lse: tl.tensor,
-    scale: tl.float32, counts: Counts, merges: Merges, partials: Partials, queues: Queues, T: tl.constexpr,
+    output: tl.tensor, tokens: tl.int32, token_stride: tl.int64, head_stride: tl.int64, layer: Layer,
+    counts: Counts, merges: Merges, partials: Partials, queues: Queues, T: tl.constexpr,
 ) -> None:  # fmt: skip
     if T.kernel == "hopper":
         gdc_launch_dependents()
     view = HeadsView(output, tokens, token_stride, head_stride)
     most_parts = tl.load(counts.most_parts)
     if most_parts <= 2:
-        _merge_rows(view, lse, scale, counts, merges, partials, 2, T)
+        _merge_rows(view, layer, counts, merges, partials, 2, T)
     elif most_parts <= 8:
-        _merge_rows(view, lse, scale, counts, merges, partials, 8, T)
+        _merge_rows(view, layer, counts, merges, partials, 8, T)
     else:
-        _merge_rows(view, lse, scale, counts, merges, partials, MOST_PARTS_AT_ONCE, T)
+        _merge_rows(view, layer, counts, merges, partials, MOST_PARTS_AT_ONCE, T)
     if tl.program_id(0) == 0:
         # This wait also keeps the kernel alive until attention is done, which the next kernel relies on.
         if T.kernel == "hopper":

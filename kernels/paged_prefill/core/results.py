@@ -3,21 +3,33 @@
 import triton
 import triton.language as tl
 
-from paged_prefill.core.softmax import log_sum_exp
+from paged_prefill.core.layer import LOG2_E, Layer, head_scale, query_heads, scoring_of
+from paged_prefill.core.softmax import combine, log_sum_exp, normaliser
 from paged_prefill.plan.tables import Partials
 
 
 @triton.jit
-def store_lse(
-    lse: tl.tensor, query_rows: tl.tensor, exists: tl.tensor, kv_head: tl.tensor,
-    top: tl.tensor, total: tl.tensor, scale: tl.tensor, T: tl.constexpr,
-) -> None:  # fmt: skip
-    if lse is not None:
-        groups = (query_rows // T.group).to(tl.int64) * T.kv_heads + kv_head
-        tl.store(lse + groups * T.group + query_rows % T.group, log_sum_exp(top, total, scale), exists)
+def conclude(
+    top: tl.tensor, total: tl.tensor, query_rows: tl.tensor, stored: tl.tensor, in_request: tl.tensor,
+    kv_head: tl.tensor, layer: Layer, T: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """End the softmax of rows that have seen all their keys. Returns what turns their weighted sums into the output."""
+    heads, factors = query_heads(query_rows, kv_head, T), 1.0
+    if layer.sinks is not None:
+        sinks = tl.load(layer.sinks + heads, in_request, -float("inf")).to(tl.float32)
+        factors, top, total = combine((1.0, top, total), (0.0, sinks * LOG2_E, 1.0))
+    if layer.lse is not None:
+        lse = log_sum_exp(top, total, scoring_of(layer, query_rows, kv_head, T).scale)
+        tl.store(layer.lse + (query_rows // T.group).to(tl.int64) * (T.kv_heads * T.group) + heads, lse, stored)
+    factors = normaliser(total) * factors
+    if layer.head_scales is not None:
+        factors *= head_scale(layer.head_scales[1], kv_head)
+    if layer.output_scale is not None:
+        factors /= tl.load(layer.output_scale)
+    return factors
 
 
 @triton.jit
 def locate_partials(partials: Partials, slots: tl.tensor, kv_head: tl.tensor, T: tl.constexpr) -> Partials:
     index = slots * T.kv_heads + kv_head
-    return Partials(partials.sums + index * T.head_size, partials.top + index, partials.total + index)
+    return Partials(partials.sums + index * T.value_size, partials.top + index, partials.total + index)

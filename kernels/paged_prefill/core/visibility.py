@@ -1,15 +1,74 @@
-"""Which keys a row sees. The planner asks which tiles that makes; the kernels ask which elements."""
+"""Which keys a step of a job takes, and which of them each row sees."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from paged_prefill.core.jobs import Job
+from paged_prefill.plan.tables import Rows
+
+
+class KeyTile(NamedTuple):
+    """Keys outside `live_start` to `live_end` may hold anything, and must not be read."""
+
+    first_key: tl.tensor
+    live_start: tl.tensor
+    live_end: tl.tensor
+    masked: tl.tensor
+    """Whether any row misses any of its keys."""
+    in_prefix: tl.tensor
+
 
 @triton.jit
-def visible_end(first_position: tl.tensor, row: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """One past the last key that `row` of a request sees, when its first query token is at `first_position`."""
-    return tl.maximum(first_position + row // GROUP + 1, 0)
+def key_tile(job: Job, step: tl.tensor, T: tl.constexpr) -> KeyTile:
+    first_key = job.first_key + step * T.keys
+    live_end, clear_end, live_start, clear_start, lead_end, gap = job.reach
+    in_prefix = False
+    if T.open_prefix:
+        in_prefix = first_key < lead_end
+        first_key += tl.where(in_prefix, 0, gap)
+        live_start, clear_start = tl.where(in_prefix, 0, live_start), tl.where(in_prefix, 0, clear_start)
+        live_end = tl.where(in_prefix, lead_end, live_end)
+        clear_end = tl.minimum(clear_end, live_end)
+    masked = first_key + T.keys > clear_end
+    if T.windowed:
+        masked |= first_key < clear_start
+    return KeyTile(first_key, live_start, live_end, masked, in_prefix)
 
 
 @triton.jit
-def hide_unseen(scores: tl.tensor, keys: tl.tensor, ends: tl.tensor) -> tl.tensor:
-    return tl.where(keys < ends, scores, -float("inf"))
+def locate_keys(offsets: tl.tensor, job: Job, tile: KeyTile, columns: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The cache slots of the tile's `columns`, and which of them are live."""
+    keys = tile.first_key + columns
+    live = keys < tile.live_end
+    if T.windowed:
+        live &= keys >= tile.live_start
+    first_offset = job.first_offset + tile.first_key // T.run
+    return tl.load(offsets + first_offset + columns // T.run, live, 0) + columns % T.run, live
+
+
+@triton.jit
+def load_rows(table: Rows, places: tl.tensor, job: Job, T: tl.constexpr) -> Rows:
+    ends = tl.load(table.visible_end + places)
+    return Rows(
+        tl.load(table.query_row + places),
+        tl.load(table.visible_start + places) if T.windowed else ends * 0,
+        ends,
+        tl.load(table.position + places),
+        tl.load(table.slot + places, job.piece >= 0),
+    )
+
+
+@triton.jit
+def hide_unseen(
+    scores: tl.tensor, columns: tl.tensor, origin: tl.tensor, rows: Rows, tile: KeyTile, T: tl.constexpr
+) -> tl.tensor:
+    """The scores are those of the keys `origin + columns`."""
+    starts, ends = rows.visible_start[:, None], rows.visible_end[:, None]
+    if T.open_prefix:
+        starts, ends = tl.where(tile.in_prefix, 0, starts), tl.minimum(ends, tile.live_end)
+    seen = columns < (ends - origin).to(columns.dtype)
+    if T.windowed:
+        seen &= columns >= (starts - origin).to(columns.dtype)
+    return tl.where(seen, scores, -float("inf"))

@@ -3,7 +3,8 @@
 TMA cannot mask rows, and the unused rows of a page may hold NaN. So the token axis appears twice, with the same stride:
 as `row`, and as `box`, which is one run long. A box that starts at `-n` on that axis has its first `n` rows out of
 bounds, which TMA fills with zeros, and stops `n` rows short of the run's end. A run with `n` unused rows therefore
-arrives with its keys moved `n` columns on, and nothing past the request is ever read.
+arrives with its keys moved `n` columns on, and nothing past the request is ever read. Rows that have left the
+window count as unused too, and the box then starts after them. Channels past the head's end also come as zeros.
 """
 
 import functools
@@ -14,9 +15,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from paged_prefill.cache import KVCache
-
-SLAB = gl.constexpr(64)
-"""The channels in a box: 128 bytes, the width of the swizzle."""
 
 
 class Address(NamedTuple):
@@ -31,7 +29,7 @@ class Address(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _describe(
-    address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], run: int
+    address: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], run: int, slab: int
 ) -> TensorDescriptor:
     pages, heads, page_size, head_size = shape
     page_stride, head_stride, token_stride, _ = strides
@@ -39,11 +37,12 @@ def _describe(
         Address(address, dtype),
         [pages, heads, page_size, run, head_size],
         [page_stride, head_stride, token_stride, token_stride, 1],
-        [1, 1, 1, run, SLAB.value],
-        gl.NVMMASharedLayout(128, 8 * dtype.itemsize, rank=5),
+        [1, 1, 1, run, slab],
+        gl.NVMMASharedLayout(slab * dtype.itemsize, 8 * dtype.itemsize, rank=5),
     )
 
 
-def cache_descriptors(cache: KVCache, run: int) -> list[TensorDescriptor]:
-    """For keys and for values: `[page, KV head, row, box, channel]`."""
-    return [_describe(view.data_ptr(), view.dtype, view.shape, view.stride(), run) for view in cache]
+def cache_descriptors(cache: KVCache, run: int, slabs: tuple[int, int]) -> list[TensorDescriptor]:
+    """For keys and for values: `[page, KV head, row, box, channel]`. A box is one slab of channels wide."""
+    views = zip(cache[:2], slabs, strict=True)
+    return [_describe(view.data_ptr(), view.dtype, view.shape, view.stride(), run, slab) for view, slab in views]

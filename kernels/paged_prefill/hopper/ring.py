@@ -1,7 +1,5 @@
 """A ring of shared-memory buffers between a writer and its readers. Both count their turns from zero."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
@@ -9,21 +7,22 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 @gluon.aggregate
 class Ring:
-    buffers: gl.shared_memory_descriptor
+    parts: gl.tuple
+    """A buffer comes in parts, each an array with the ring's stages on its first axis."""
     filled: gl.shared_memory_descriptor
     freed: gl.shared_memory_descriptor
 
     @gluon.jit
     def stage(self, turn: gl.tensor) -> gl.tensor:
-        return (gl.cast(turn, gl.uint32) % self.buffers.shape[0]).to(gl.int32)
+        return (gl.cast(turn, gl.uint32) % self.filled.shape[0]).to(gl.int32)
 
     @gluon.jit
     def lap(self, turn: gl.tensor) -> gl.tensor:
-        return (gl.cast(turn, gl.uint32) // self.buffers.shape[0] & 1).to(gl.int32)
+        return (gl.cast(turn, gl.uint32) // self.filled.shape[0] & 1).to(gl.int32)
 
     @gluon.jit
-    def buffer(self, turn: gl.tensor) -> gl.shared_memory_descriptor:
-        return self.buffers.index(self.stage(turn))
+    def buffer(self, turn: gl.tensor, PART: gl.constexpr = 0) -> gl.shared_memory_descriptor:
+        return self.parts[PART].index(self.stage(turn))
 
     @gluon.jit
     def reserve(self, turn: gl.tensor, spare: gl.tensor = 0) -> gl.shared_memory_descriptor:
@@ -40,19 +39,11 @@ class Ring:
         mbarrier.arrive(self.freed.index(self.stage(turn)))
 
 
-class Rings(NamedTuple):
-    jobs: Ring
-    query: Ring
-    key: Ring
-    value: Ring
-
-
 @gluon.jit
-def make_ring(
-    DTYPE: gl.constexpr, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
-) -> Ring:
-    filled, freed = mbarrier.allocate_mbarrier(SHAPE[0]), mbarrier.allocate_mbarrier(SHAPE[0])
-    for stage in gl.static_range(SHAPE[0]):
+def make_ring(parts: gl.tuple, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    STAGES: gl.constexpr = parts[0].shape[0]
+    filled, freed = mbarrier.allocate_mbarrier(STAGES), mbarrier.allocate_mbarrier(STAGES)
+    for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), WRITERS)
         mbarrier.init(freed.index(stage), READERS)
-    return Ring(gl.allocate_shared_memory(DTYPE, SHAPE, LAYOUT), filled, freed)  # type: ignore[call-arg]
+    return Ring(parts, filled, freed)  # type: ignore[call-arg]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from paged_prefill.plan.sight import seen_by_all
 from paged_prefill.plan.tables import CHAIN_LINKS, SEARCHED_REQUESTS, Chains
 
 ENDLESS = tl.constexpr(1 << 30)
@@ -26,22 +27,28 @@ class Batch(NamedTuple):
     requests: tl.tensor
     longest: tl.tensor
     most_tokens: tl.tensor
+    prefix_lens: tl.tensor
 
 
 @triton.jit
 def measure(batch: Batch, request: tl.tensor) -> tl.tuple:
-    """First token, new tokens and KV length, cut to what the plan and the block table hold."""
+    """First token, new tokens, KV length and open prefix, cut to what the plan and the block table hold."""
     exists = request < batch.requests
     first = tl.minimum(tl.load(batch.cu_seqlens + request, exists, 0), batch.most_tokens)
     end = tl.minimum(tl.load(batch.cu_seqlens + request + 1, exists, 0), batch.most_tokens)
     length = tl.minimum(tl.maximum(tl.load(batch.seq_lens + request, exists, 0), 0), batch.longest)
-    return first, tl.maximum(end - first, 0), length
+    prefix = length * 0
+    if batch.prefix_lens is not None:
+        prefix = tl.minimum(tl.maximum(tl.load(batch.prefix_lens + request, exists, 0), 0), length)
+    return first, tl.maximum(end - first, 0), length, prefix
 
 
 @triton.jit
-def shareable_depth(rows: tl.tensor, first_position: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """Only keys before a request's new tokens can be shared, since all of its rows must see all of them."""
-    return tl.where((rows > 0) & (rows < TALLEST_MEMBER * T.rows), tl.maximum(first_position, 0) // T.keys, 0)
+def shareable_depth(
+    rows: tl.tensor, first_position: tl.tensor, prefix: tl.tensor, M: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    seen = seen_by_all(first_position, rows // T.group, prefix, M)
+    return tl.where((rows > 0) & (rows < TALLEST_MEMBER * T.rows), seen // T.keys, 0)
 
 
 @triton.jit
@@ -62,10 +69,10 @@ def _common_depth(ours: tl.tensor, theirs: tl.tensor, start: tl.tensor, limit: t
 
 
 @triton.jit
-def link_to_leaders(chains: Chains, batch: Batch, request: tl.tensor, T: tl.constexpr) -> None:
+def link_to_leaders(chains: Chains, batch: Batch, request: tl.tensor, M: tl.constexpr, T: tl.constexpr) -> None:
     others = tl.arange(0, SEARCHED_REQUESTS)
-    _, tokens, length = measure(batch, others)
-    limits = shareable_depth(tokens * T.group, length - tokens, T)
+    _, tokens, length, prefix = measure(batch, others)
+    limits = shareable_depth(tokens * T.group, length - tokens, prefix, M, T)
     own_limit = tl.sum(tl.where(others == request, limits, 0))
     pages = pages_of(batch, request)
     first_column = (T.keys - 1) // T.page_size

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from paged_prefill.core.visibility import visible_end
 from paged_prefill.launch import entry_point
-from paged_prefill.plan.tables import SHARED_LEVELS, Plan
+from paged_prefill.plan.sight import load_sight, visible_range
+from paged_prefill.plan.tables import SHARED_LEVELS, Plan, Rows
 
 
 @triton.jit
@@ -17,15 +17,31 @@ def _find_in_stack(plan: Plan, membership: tl.tensor, rows: tl.tensor, exists: t
 
 
 @triton.jit
-def _describe_own_tile(plan: Plan, tile: tl.tensor, within: tl.tensor, count: tl.tensor, T: tl.constexpr) -> None:
+def _store_rows(
+    table: Rows, places: tl.tensor, query_rows: tl.tensor, starts: tl.tensor, ends: tl.tensor, positions: tl.tensor,
+    wanted: tl.tensor, T: tl.constexpr,
+) -> None:  # fmt: skip
+    tl.store(table.query_row + places, query_rows, wanted)
+    tl.store(table.visible_end + places, ends, wanted)
+    tl.store(table.position + places, positions, wanted)
+    if T.windowed:
+        tl.store(table.visible_start + places, starts, wanted)
+
+
+@triton.jit
+def _describe_own_tile(
+    plan: Plan, tile: tl.tensor, within: tl.tensor, count: tl.tensor, two_way: tl.tensor, two_way_count: tl.tensor,
+    M: tl.constexpr, T: tl.constexpr,
+) -> None:  # fmt: skip
     """Fill in the tile's rows, here and in each stack that they belong to."""
     table, exists = plan.work.rows, within < count
     request, pieces = tl.load(plan.tiles.request + tile), tl.load(plan.tiles.pieces + tile)
     rows = tl.load(plan.tiles.first_row + tile) + within
     query_rows = tl.load(plan.requests.first_row + request) + rows
-    ends = visible_end(tl.load(plan.requests.first_position + request), rows, T.group)
-    tl.store(table.query_row + tile * T.rows + within, query_rows, exists)
-    tl.store(table.visible_end + tile * T.rows + within, ends, exists)
+    sight = load_sight(plan.requests, request, two_way, two_way_count, T)
+    positions = sight.first_position + rows // T.group
+    starts, ends = visible_range(sight, positions, M)
+    _store_rows(table, tile * T.rows + within, query_rows, starts, ends, positions, exists, T)
 
     levels = tl.load(plan.requests.levels + request)
     if (pieces > 1) | (levels > 0):
@@ -43,19 +59,16 @@ def _describe_own_tile(plan: Plan, tile: tl.tensor, within: tl.tensor, count: tl
         slots += pieces
         for level in range(levels):
             places, stack_pieces = _find_in_stack(plan, request * SHARED_LEVELS + level, rows, exists, T)
-            tl.store(table.query_row + places, query_rows, exists)
-            tl.store(table.visible_end + places, ends, exists)
+            _store_rows(table, places, query_rows, 0, ends, positions, exists, T)
             tl.store(table.slot + places, slots, exists)
             slots += stack_pieces
 
 
-@entry_point(triton.jit)
-def describe_rows(plan: Plan, T: tl.constexpr) -> None:
+@entry_point(triton.jit, "two_way")
+def describe_rows(two_way: tl.tensor, two_way_count: tl.int32, plan: Plan, M: tl.constexpr, T: tl.constexpr) -> None:
     within = tl.arange(0, T.rows)
     for tile in range(tl.program_id(0), tl.load(plan.counts.tiles), tl.num_programs(0)):
         count = tl.load(plan.tiles.rows + tile)
-        unused = within >= count
-        tl.store(plan.work.rows.query_row + tile * T.rows + within, -1, unused)
-        tl.store(plan.work.rows.visible_end + tile * T.rows + within, 0, unused)
+        _store_rows(plan.work.rows, tile * T.rows + within, -1, 0, 0, 0, within >= count, T)
         if tl.load(plan.tiles.stacked + tile) == 0:
-            _describe_own_tile(plan, tile, within, count, T)
+            _describe_own_tile(plan, tile, within, count, two_way, two_way_count, M, T)

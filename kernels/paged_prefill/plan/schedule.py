@@ -7,6 +7,7 @@ Every program reads all tiles and places a few, which takes the place of a sort.
 import triton
 import triton.language as tl
 
+from paged_prefill.core.jobs import reach_fields
 from paged_prefill.launch import entry_point
 from paged_prefill.plan.tables import NARROW, WIDE, Plan
 from paged_prefill.tiling import MOST_SPLITS
@@ -209,18 +210,16 @@ def _write_items(
     """`item` has a row for each tile and a column for each piece. `tiles`, `steps` and `pieces` are columns."""
     exists, piece = pieces > 0, tl.arange(0, MOST_PIECES)[None, :]
     request, origin = tl.load(plan.tiles.request + tiles, exists, 0), tl.load(plan.tiles.first_key + tiles, exists, 0)
-    first_key = origin + steps * piece // tl.maximum(pieces, 1) * T.keys
-    end_key = origin + steps * (piece + 1) // tl.maximum(pieces, 1) * T.keys
-    end_key = tl.minimum(end_key, tl.load(plan.tiles.end_key + tiles, exists, 0))
-    unmasked = tl.maximum(tl.minimum(tl.load(plan.tiles.unmasked_end + tiles, exists, 0), end_key) - first_key, 0)
+    first_step, end_step = steps * piece // tl.maximum(pieces, 1), steps * (piece + 1) // tl.maximum(pieces, 1)
     partial = (pieces > 1) | (tl.load(plan.requests.levels + request, exists, 0) > 0)
     items, wanted = plan.work.items, piece < pieces
     tl.store(items.first_row + item, tiles * T.rows, wanted)
     tl.store(items.rows + item, tl.load(plan.tiles.rows + tiles, exists, 0), wanted)
-    tl.store(items.first_offset + item, request * offsets_per_request + first_key // T.run, wanted)
-    tl.store(items.first_key + item, first_key, wanted)
-    tl.store(items.keys + item, end_key - first_key, wanted)
-    tl.store(items.unmasked_steps + item, unmasked // T.keys, wanted)
+    tl.store(items.first_offset + item, request * offsets_per_request, wanted)
+    tl.store(items.first_key + item, origin + first_step * T.keys, wanted)
+    tl.store(items.steps + item, end_step - first_step, wanted)
+    for field in tl.static_range(reach_fields(T)):
+        tl.store(items.reach[field] + item, tl.load(plan.tiles.reach[field] + tiles, exists, 0), wanted)
     tl.store(items.piece + item, tl.where(partial, piece, -1), wanted)
 
 

@@ -1,4 +1,4 @@
-"""The tables that make up a plan. Each field is an array, and all lie in one allocation of fixed size.
+"""The tables that make up a plan. Each field is an array of fixed size and address.
 
 A *span* is a set of rows over a range of keys: a request over the keys that are its own, or the members of a shared
 prefix stacked together. A span is cut into *tiles* of rows, and a tile's keys into *items*. A *job* is an item for one
@@ -13,7 +13,7 @@ import triton.language as tl
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from paged_prefill.geometry import Limits
-from paged_prefill.tiling import Tiling
+from paged_prefill.tiling import UNPAGED, Tiling
 
 Array = Any  # a torch tensor on the host and a pointer in a kernel
 
@@ -43,6 +43,10 @@ class Requests(NamedTuple):
     first_row: Array
     rows: Array
     first_position: Array
+    ahead: Array
+    """How many positions past its own a row sees."""
+    prefix: Array
+    """The length of its open prefix."""
     levels: Array
     """How many shared prefixes it is stacked into."""
     stack: Array
@@ -62,6 +66,19 @@ class Chains(NamedTuple):
     """[request]: the depth of its last link to another request, or -1 if no other begins as it does."""
 
 
+class Reach(NamedTuple):
+    """The keys of a tile of rows. Some row sees each *live* key, and every row sees the *clear* ones."""
+
+    live_end: Array
+    clear_end: Array
+    live_start: Array
+    """Like `clear_start`, it is kept only under a window."""
+    clear_start: Array
+    lead_end: Array
+    """With an open prefix, the steps begin with the keys below this, and then skip `gap` keys to the window."""
+    gap: Array
+
+
 class Tiles(NamedTuple):
     request: Array
     stacked: Array
@@ -69,8 +86,7 @@ class Tiles(NamedTuple):
     """Counted from the start of the span."""
     rows: Array
     first_key: Array
-    end_key: Array
-    unmasked_end: Array
+    reach: Reach
     order: Array
     """Sorts tiles by queue, then longest first. It is 64-bit and unique, so the plan does not depend on timing."""
     overruns: Array
@@ -82,7 +98,9 @@ class Rows(NamedTuple):
 
     query_row: Array
     """`token * group + head in the group`, or -1 past the tile's last row."""
+    visible_start: Array
     visible_end: Array
+    position: Array
     slot: Array
     """Where piece 0 leaves its partial result. Piece n uses the nth slot after it."""
 
@@ -92,11 +110,12 @@ class Items(NamedTuple):
     """An index into `Rows`."""
     rows: Array
     first_offset: Array
+    """That of its request's key 0."""
     first_key: Array
-    keys: Array
-    unmasked_steps: Array
+    steps: Array
     piece: Array
     """-1 if the item writes the output itself."""
+    reach: Reach
 
 
 class Queues(NamedTuple):
@@ -159,11 +178,14 @@ class Capacity(NamedTuple):
         if limits.tokens * tiling.group * tiling.kv_heads >= 1 << 30:
             raise ValueError(f"limits.tokens ({limits.tokens}) times the query heads must stay below 2**30")
         stacked_slots = min(
-            STACKED_SCRATCH_BYTES // (4 * tiling.kv_heads * tiling.head_size),
+            STACKED_SCRATCH_BYTES // (4 * tiling.kv_heads * tiling.value_size),
             limits.tokens * tiling.group * (SHARED_LEVELS.value + 1),
         )
         split_jobs = max(SPLIT_JOBS_PER_WORKER * tiling.workers, FEWEST_SPLIT_JOBS)
-        return cls(offsets_per_request, stacked_slots if share_prefixes else 0, split_jobs)
+        if tiling.batch_invariant:
+            return cls(offsets_per_request, 0, 0)
+        shares = share_prefixes and tiling.page_size != UNPAGED
+        return cls(offsets_per_request, stacked_slots if shares else 0, split_jobs)
 
 
 def _sizes(tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
@@ -176,40 +198,52 @@ def _sizes(tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
     searched = min(requests, SEARCHED_REQUESTS.value)
     tiles = requests + searched + (rows + capacity.stacked_slots) // tiling.rows
     pieces = capacity.split_jobs // tiling.kv_heads
+    items = tiles + 2 * pieces
     slots = capacity.stacked_slots + pieces * (tiling.rows + tiling.narrow_rows)
     levels, links = searched * SHARED_LEVELS.value, SEARCHED_REQUESTS.value * (CHAIN_LINKS.value + 1)
     return Plan(
         counts=all_of(Counts, 1),
         requests=all_of(Requests, requests)._replace(stack=levels, row_in_stack=levels),
         chains=Chains(links, links, searched),
-        tiles=all_of(Tiles, tiles)._replace(order=2 * tiles),
+        tiles=all_of(Tiles, tiles)._replace(order=2 * tiles, reach=all_of(Reach, tiles)),
         merges=all_of(Merges, min(rows, slots)),
         work=Work(
             offsets=requests * capacity.offsets_per_request,
             rows=all_of(Rows, tiles * tiling.rows),
-            items=all_of(Items, tiles + 2 * pieces),
+            items=all_of(Items, items)._replace(reach=all_of(Reach, items)),
             queues=all_of(Queues, 2),
             partials=all_of(Partials, slots * tiling.kv_heads)._replace(
-                sums=slots * tiling.kv_heads * tiling.head_size
+                sums=slots * tiling.kv_heads * tiling.value_size
             ),
         ),
     )
 
 
 def _padded_bytes(words: int) -> int:
-    return -(-words // 32) * 128
+    return (words // 32 + 1) * 128
 
 
 def plan_bytes(tiling: Tiling, limits: Limits, capacity: Capacity) -> int:
     return sum(map(_padded_bytes, tree_leaves(_sizes(tiling, limits, capacity))))
 
 
-def lay_out(buffer: torch.Tensor, tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
-    """Divide `buffer`, of `plan_bytes` bytes, into the plan's arrays."""
-    sizes, structure = tree_flatten(_sizes(tiling, limits, capacity))
-    arrays = buffer.split([_padded_bytes(words) for words in sizes])
-    plan: Plan = tree_unflatten([array.view(torch.int32) for array in arrays], structure)
-    return plan._replace(
-        tiles=plan.tiles._replace(order=plan.tiles.order.view(torch.int64)),
-        work=plan.work._replace(partials=Partials(*(array.view(torch.float32) for array in plan.work.partials))),
-    )
+def scratch_bytes(tiling: Tiling, limits: Limits, capacity: Capacity) -> int:
+    """The part of `plan_bytes` that holds partial results."""
+    return sum(map(_padded_bytes, _sizes(tiling, limits, capacity).work.partials))
+
+
+def lay_out(
+    buffer: torch.Tensor, tiling: Tiling, limits: Limits, capacity: Capacity, scratch: torch.Tensor | None = None
+) -> Plan:
+    """Divide `buffer`, of `plan_bytes` bytes, into the plan's arrays. The last `scratch_bytes` may lie in `scratch`."""
+    words, structure = tree_flatten(_sizes(tiling, limits, capacity))
+    sizes, tables = [_padded_bytes(count) for count in words], len(words) - len(Partials._fields)
+    scratch = buffer[sum(sizes[:tables]) :] if scratch is None else scratch
+    arrays = [array.view(torch.int32) for array in _split(buffer, sizes[:tables])]
+    partials = [array.view(torch.float32) for array in _split(scratch, sizes[tables:])]
+    plan: Plan = tree_unflatten(arrays + partials, structure)
+    return plan._replace(tiles=plan.tiles._replace(order=plan.tiles.order.view(torch.int64)))
+
+
+def _split(buffer: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+    return buffer[: sum(sizes)].split(sizes)
