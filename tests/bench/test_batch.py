@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from vllm_paged_prefill_plugin.cli.bench import contenders
 from vllm_paged_prefill_plugin.cli.bench.batch import Batch
 from vllm_paged_prefill_plugin.cli.bench.cases import Case, Layout
-from vllm_paged_prefill_plugin.cli.bench.merge import merge
+from vllm_paged_prefill_plugin.cli.bench.glue import merge
 from vllm_paged_prefill_plugin.cli.bench.results import TOLERANCE, Peaks
 
 # A document under a system prompt, listed child first, and one request that shares nothing.
@@ -45,8 +45,8 @@ def attend(batch, lose_keys=0):
 )
 def test_the_cache_has_the_strides_of_its_layout(layout, strides):
     case = Case("decode/two", (4, 2, 64), [(2, 1, 90)])
-    first, second, _ = (layer.cache for layer in Batch(case, 16, Layout(layout), "cpu", layers=3).layers)
-    assert second.shape == (13, 2, 16, 128)
+    first, second, _ = (layer.cache.keys for layer in Batch(case, 16, Layout(layout), "cpu", layers=3).layers)
+    assert second.shape == (13, 2, 16, 64)
     assert (second.storage_offset() - first.storage_offset(), *second.stride()) == (*(128 * s for s in strides), 1)
 
 

@@ -1,9 +1,11 @@
 import json
+from collections import Counter
+from dataclasses import fields, replace
 from importlib.resources import files
 
 import pytest
 
-from vllm_paged_prefill_plugin.cli.bench.cases import SUITES, load_cases
+from vllm_paged_prefill_plugin.cli.bench.cases import SUITES, Case, load_cases
 
 GOOD = {"name": "mixed/small", "heads": [8, 2, 64], "requests": [[3, 1, 100], [1, 20, 60]], "shared": [[0, 4, 32]]}
 
@@ -18,11 +20,23 @@ def case_file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("suite", SUITES)
+@pytest.mark.parametrize("suite", [suite for suite in SUITES if suite != "fp8"])
 def test_shipped_suites_pass_the_validation_of_a_users_file(suite):
     validated = load_cases(str(files("vllm_paged_prefill_plugin.cli.bench") / f"{suite}.json"))
     assert [(c.name, c.kv_lens) for c in validated] == [(c.name, c.kv_lens) for c in load_cases(suite)]
-    assert {case.name.split("/")[0] for case in validated} == {"prefill", "extend", "decode", "mixed", "shared"}
+
+
+def test_the_fp8_suite_is_the_unmixed_serving_cases_on_an_e4m3_cache():
+    serving, fp8 = {case.name: case for case in load_cases("serving")}, load_cases("fp8")
+    assert {case.name.split("/")[0] for case in fp8} == {"prefill", "extend", "decode"}
+    assert all(case.cache == "fp8_e4m3" and replace(case, cache=None) == serving[case.name] for case in fp8)
+
+
+def test_the_features_suite_has_every_feature_and_two_cases_in_each_family():
+    cases = load_cases("features")
+    required = {"name", "heads", "requests", "shared", "spread"}
+    assert set().union(*(case.features for case in cases)) == {field.name for field in fields(Case)} - required
+    assert min(Counter(case.name.split("/")[0] for case in cases).values()) >= 2
 
 
 def test_a_file_from_a_windows_editor_loads(case_file):
@@ -39,7 +53,14 @@ def test_a_file_from_a_windows_editor_loads(case_file):
         (b"{}", "cases: Field required"),
         ([], "no cases"),
         ([GOOD, GOOD], "2 cases are named 'mixed/small'"),
-        ([GOOD | {"window": 128}], "cases.0.window"),
+        ([GOOD | {"dropout": 0.1}], "cases.0.dropout"),
+        ([GOOD | {"window": 0}], "window must be positive"),
+        ([GOOD | {"cache": "int4"}], "cases.0.cache"),
+        ([GOOD | {"scales": "head"}], "scales needs cache"),
+        ([GOOD | {"window": 8, "chunk": 64}], "chunk cannot be combined with window"),
+        ([GOOD | {"spans": [[4, 9], [9, 20]]}], "spans must be in order and apart"),
+        ([GOOD | {"kind": "encoder", "shared": []}], "must equal its KV length"),
+        ([GOOD | {"shard": [2, 2, 1], "shared": []}], "rank < ranks"),
         ([GOOD | {"heads": [8, 2]}], "cases.0.heads.2: Field required"),
         ([GOOD | {"heads": [8, 2, "64"]}], "cases.0.heads.2: .*integer"),
         ([GOOD | {"heads": [8, 3, 64]}], "multiple of the KV heads"),

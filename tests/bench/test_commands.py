@@ -20,6 +20,7 @@ def bench(*arguments):
         (["kernels", "--only", "("], "not a regular expression"),
         (["kernels", "--only", "absent"], "matches nothing"),
         (["kernels", "--page-size", "24"], "24"),
+        (["kernels", "--cases", "features", "--page-size", "48"], "chunk (8192) must be a multiple"),
         (["kernels", "--contenders", "ours,fa9"], "unknown contender 'fa9'"),
         (["kernels"], "needs a GPU"),
         (["engine", "--only", "absent"], "matches nothing"),
@@ -53,12 +54,13 @@ def test_help_loads_neither_pytorch_nor_vllm():
     assert not modules & {"torch", "vllm"}
 
 
+def writes_zeros(batch):
+    return [contenders.Launch([layer.output.zero_ for layer in batch.layers])]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("broken", "exit_code"), [("ours", 1), ("fa3", 0)])
 def test_a_wrong_output_is_reported_and_fails_the_command_if_it_is_ours(monkeypatch, tmp_path, broken, exit_code):
-    def writes_zeros(batch):
-        return [contenders.Launch([layer.output.zero_ for layer in batch.layers])]
-
     monkeypatch.setitem(contenders.CONTENDERS, broken, writes_zeros)
     monkeypatch.setattr(contenders, "why_unavailable", lambda name: None)
     path = tmp_path / "results.json"

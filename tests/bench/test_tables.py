@@ -6,7 +6,7 @@ from pathlib import Path
 from vllm_paged_prefill_plugin.cli.bench.engine import Comparison, Side
 from vllm_paged_prefill_plugin.cli.bench.options import save
 from vllm_paged_prefill_plugin.cli.bench.results import H100, Result, Run, Timing
-from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, family_table
+from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, family_table, worst_case
 from vllm_paged_prefill_plugin.cli.bench.traffic import Outcome
 
 CONTENDERS = ["ours", "fa3", "fa4", "cascade"]
@@ -49,13 +49,22 @@ def test_family_means_are_geometric_and_say_when_cases_are_missing():
         "worst vs stock": "2.00",
     }
     assert rows["decode"]["vs stock"] == "0.50 (1 of 2)"
+    assert (rows["all"]["vs stock"], rows["all"]["worst vs stock"]) == ("2.00 (3 of 4)", "0.50")
+    assert worst_case(RESULTS) == "The worst case is decode/c, at 0.50 times the speed of fa3."
+
+
+def test_a_peer_that_is_lossy_by_design_counts_and_shows_its_error():
+    timings = {"ours": Timing(100, 40, 2e-3), "fa4": Timing(90, 40, 4e-2, error_limit=0.1), "fa3": Timing(9, 40, 4e-2)}
+    [row] = parse(brief_table([Result("e4m3/a", 64, "BLNHC", 50, timings)])).values()
+    assert list(row.values()) == ["100.0", "fa4", "90.0", "0.90", "50%", "2.0e-03", "4.0e-02"]
 
 
 def test_the_report_script_rebuilds_the_tables_from_a_results_file(tmp_path):
-    save(Run("a GPU", {}, H100, {"serving": RESULTS}), tmp_path / "results.json")
+    save(Run("a GPU", {}, H100, {"serving": RESULTS, "features": RESULTS}), tmp_path / "results.json")
     command = [sys.executable, "-m", "docs.report", tmp_path / "results.json"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert family_table(RESULTS, CONTENDERS) in printed
+    assert brief_table(RESULTS) in printed
 
 
 def test_the_engine_table_takes_medians_and_shows_the_range_of_the_speedup():

@@ -1,39 +1,45 @@
-"""A case made real: block table, cache and queries for several layers, and what a right answer looks like."""
+"""A step made real: cache and queries for several layers, and what a right answer looks like."""
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paged_prefill import reference
+from paged_prefill import KVCache, reference
 
 from .cases import Case, Layout
-from .results import H100, Peaks
+from .step import Step
 
 # A graph should run for long enough to dwarf its own launch.
 GRAPH_US = 500
 MIN_LAYERS, MAX_LAYERS = 4, 32
 SAMPLES = 4
+# Unit normal data divided by a scale in this range fits every 8-bit type.
+SCALE_RANGE = (1 / 24, 1 / 12)
+OUTPUT_SCALE = 1 / 80
 
 
 @dataclass(frozen=True)
 class Layer:
     query: Tensor
-    cache: Tensor  # as vLLM hands it to a layer: [pages, KV heads, page size, 2 * head size]
+    cache: KVCache
     output: Tensor
 
     @property
     def keys_and_values(self) -> tuple[Tensor, Tensor]:
-        """Two [pages, page size, KV heads, head size] views, the order that the peers take."""
-        keys, values = self.cache.transpose(1, 2).chunk(2, dim=-1)
-        return keys, values
+        """Two [pages, page size, KV heads, size] views, the order that the peers take."""
+        return self.cache.keys.transpose(1, 2), self.cache.values.transpose(1, 2)
+
+    @property
+    def ragged(self) -> tuple[Tensor, Tensor]:
+        """An encoder's keys and values, [tokens, KV heads, size], which follow the null page."""
+        return self.cache.keys[1:, :, 0], self.cache.values[1:, :, 0]
 
 
-class Batch:
-    """Random bf16 data in the shapes of `case`, on shuffled pages. `layers` defaults to enough for steady timing."""
+class Batch(Step):
+    """Random data in the shapes of `case`. `layers` defaults to enough for steady timing."""
 
     def __init__(
         self,
@@ -42,88 +48,103 @@ class Batch:
         layout: Layout = Layout.BLNHC,
         device: torch.device | str = "cuda",
         layers: int | None = None,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> None:
-        self.case, self.page_size, self.layout = case, page_size, layout
-        self.device = torch.empty(0, device=device).device  # with its index
-        self.query_heads, self.kv_heads, self.head_size = case.heads
+        super().__init__(case, page_size, device, dtype)
+        self.layout = Layout.LBNHC if case.kind == "encoder" else layout
         self.scale = case.spread * self.head_size**-0.5
-        self.query_lens, self.kv_lens = np.array(case.query_lens), np.array(case.kv_lens)
-        self.starts = np.concatenate([[0], self.query_lens.cumsum()])
-        self.requests, self.tokens = len(self.kv_lens), int(self.starts[-1])
-        self.max_query_len, self.max_kv_len = int(self.query_lens.max()), int(self.kv_lens.max())
-        self.pages = _assign_pages(case, page_size)
+        self._generator = torch.Generator(self.device).manual_seed(0)
+        self._answers: dict[bool, tuple[Tensor, Tensor]] = {}
 
-        self.cu_seqlens_q = self.to_device(self.starts)
-        self.seq_lens = self.to_device(self.kv_lens)
-        self.block_table = self.to_device(self.pages)
+        heads = torch.arange(1, self.query_heads + 1, device=self.device)
+        self.alibi_slopes = 2 ** (-8 * heads / self.query_heads) if case.alibi else None
+        # Near the log-sum-exp of a row, so that leaving the sinks out is a plain error.
+        typical_lse = math.log(max(1, self.visible_pairs / self.tokens))
+        self.sinks = self.random(self.query_heads) + typical_lse if case.sinks else None
+        self.output_scale = torch.full((1,), OUTPUT_SCALE, device=self.device) if case.fp8_output else None
+
         if layers is None:  # A power of two, since interleaving a multiple of 5 layers slows every kernel on an H100.
             layers = min(max(2 ** round(math.log2(GRAPH_US / self.floor_us())), MIN_LAYERS), MAX_LAYERS)
-        self.layers = self._allocate(layers)
+        cell_bytes = KVCache.cell_bytes(self.head_size, self.value_size, self.cache_dtype, case.scales == "token")
+        self.layers = [self._layer(packed) for packed in self.empty_pool(layers, cell_bytes)]
 
-    def to_device(self, values: np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self.device)
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=self.dtype, device=self.device)
 
-    def floor_us(self, peaks: Peaks = H100) -> float:
-        """The time that one layer needs for its arithmetic, or to move each distinct byte once if that is longer."""
-        new, lengths = self.query_lens, self.kv_lens
-        visible_pairs = (new * (lengths - new) + new * (new + 1) // 2).sum()
-        flops = 4.0 * visible_pairs * self.query_heads * self.head_size
-
-        # Only whole pages are shared, so each repeat of a page id saves a full page.
-        repeats = np.count_nonzero(self.pages) - self.pages.max()
-        kv_rows = (lengths.sum() - repeats * self.page_size) * self.kv_heads
-        rows = 2 * kv_rows + 2 * self.tokens * self.query_heads  # K and V; query and output
-        moved = rows * self.head_size * torch.bfloat16.itemsize
-        return float(max(flops / peaks.tflops, moved / peaks.terabytes_per_s) / 1e6)
+    def empty_pool(self, layers: int, cell_bytes: int) -> Tensor:
+        """Bytes [layers, pages, KV heads, page size, cell], strided as the layout says."""
+        sizes = {"L": layers, "B": int(self.pages.max()) + 1, "H": self.kv_heads, "N": self.page_size, "C": cell_bytes}
+        pool = torch.empty([sizes[axis] for axis in self.layout], dtype=torch.uint8, device=self.device)
+        return pool.permute(*map(self.layout.index, "LBHNC"))
 
     def poison_outputs(self) -> None:
         for layer in self.layers:
             layer.output.fill_(torch.nan)
 
-    def error(self) -> float:
-        """The outputs' worst relative error on a sampled token of the last layer; inf if any value is not finite."""
-        if not torch.stack([layer.output.isfinite().all() for layer in self.layers]).all():
-            return math.inf
-        rows, expected = self._expected
-        miss = self.layers[-1].output[rows] - expected
-        return float((miss.norm(dim=(1, 2)) / expected.norm(dim=(1, 2))).max())
+    def error(self, context_only: bool = False) -> float:
+        """The outputs' worst relative error on a sampled token of the last layer; inf if any value is not finite.
 
-    @cached_property
-    def _expected(self) -> tuple[Tensor, Tensor]:
+        The reference reads the cache as stored, so the cache's own rounding is no part of the error. With
+        `context_only` it leaves out the keys of the new tokens.
+        """
+        if not torch.stack([layer.output.to(self.dtype).isfinite().all() for layer in self.layers]).all():
+            return math.inf
+        if context_only not in self._answers:
+            self._answers[context_only] = self._answer(context_only)
+        rows, expected = self._answers[context_only]
+        output = self.layers[-1].output.to(self.dtype)[rows].double() * (OUTPUT_SCALE if self.case.fp8_output else 1)
+        relative = (output - expected).norm(dim=(1, 2)) / expected.norm(dim=(1, 2))
+        return float(relative.nan_to_num(nan=0, posinf=math.inf).max())  # 0 / 0: a row that rightly saw no key
+
+    def _answer(self, context_only: bool) -> tuple[Tensor, Tensor]:
         layer, rows, outputs = self.layers[-1], [], []
-        for request in {*_spread(self.requests), int(self.query_lens.argmax()), int(self.kv_lens.argmax())}:
+        extremes = self.query_lens.argmax(), self.kv_lens.argmax(), self.causal.argmin()
+        for request in {*_spread(self.requests), *map(int, extremes)}:
             new, length = int(self.query_lens[request]), int(self.kv_lens[request])
             picks = torch.tensor(_spread(new), device=self.device)
-            keys, values = reference.gather(layer.cache, self.block_table[request], length).chunk(2, dim=-1)
+            positions = length - new + picks
+            pages, count = self.block_table[request], self.held(length - new if context_only else length)
             rows.append(int(self.starts[request]) + picks)
-            output, _ = reference.attention(layer.query[rows[-1]], keys, values, self.scale, length - new + picks)
+            output, _ = reference.attention(
+                layer.query[rows[-1]],
+                reference.gather(layer.cache.keys, pages, count, layer.cache.key_scales),
+                reference.gather(layer.cache.values, pages, count, layer.cache.value_scales),
+                self.scale,
+                positions,
+                visible=self.visibility(request, positions)[:, :count],
+                soft_cap=self.case.soft_cap,
+                alibi_slopes=self.alibi_slopes,
+                alibi_sqrt=self.case.alibi == "sqrt",
+                sinks=self.sinks,
+            )
             outputs.append(output)
         return torch.cat(rows), torch.cat(outputs)
 
-    def _allocate(self, layers: int) -> list[Layer]:
-        generator = torch.Generator(self.device).manual_seed(0)
+    def _layer(self, packed: Tensor) -> Layer:
+        if self.case.kind == "encoder":  # All keys of a token, then all values, as a fused projection leaves them.
+            sizes = [self.kv_heads * self.head_size, self.kv_heads * self.value_size]
+            keys, values = packed.view(self.dtype).flatten(1).split(sizes, dim=1)
+            cache = KVCache(*(part.unflatten(1, (self.kv_heads, 1, -1)) for part in (keys, values)))
+        else:
+            cache = KVCache.from_packed(packed, self.geometry, token_scales=self.case.scales == "token")
+        if self.case.cache and self.case.scales != "token":
+            count = self.kv_heads if self.case.scales == "head" else 1
+            key_scales, value_scales = (torch.empty(count, device=self.device) for _ in range(2))
+            cache = cache._replace(key_scales=key_scales, value_scales=value_scales)
+        self._fill(cache.keys, cache.key_scales)
+        self._fill(cache.values, cache.value_scales)
+        output = torch.empty(
+            self.tokens, self.query_heads, self.value_size, dtype=self.output_dtype, device=self.device
+        )
+        return Layer(self.random(self.tokens, self.query_heads, self.head_size), cache, output)
 
-        def random(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=self.device)
-
-        pool_pages = int(self.pages.max()) + 1
-        sizes = {"L": layers, "B": pool_pages, "H": self.kv_heads, "N": self.page_size, "C": 2 * self.head_size}
-        pool = random(*(sizes[axis] for axis in self.layout)).permute(*map(self.layout.index, "LBHNC"))
-        queries = random(layers, self.tokens, self.query_heads, self.head_size)
-        return [Layer(query, cache, torch.empty_like(query)) for query, cache in zip(queries, pool, strict=True)]
-
-
-def _assign_pages(case: Case, page_size: int) -> np.ndarray:
-    """A block table over pages 1..n in random order. Unused entries hold vLLM's null page, 0."""
-    counts = -(-np.array(case.kv_lens) // page_size)
-    used = np.arange(counts.max()) < counts[:, None]
-    table = np.arange(used.size).reshape(used.shape)
-    # In order of first member, so that a group copies from a row which earlier groups have already settled.
-    for first, count, tokens in sorted(case.shared):
-        table[first : first + count, : tokens // page_size] = table[first, : tokens // page_size]
-    distinct, ranks = np.unique(table[used], return_inverse=True)
-    table[used] = 1 + np.random.default_rng(0).permutation(len(distinct))[ranks]
-    return table * used
+    def _fill(self, pool: Tensor, scales: Tensor | None) -> None:
+        if scales is None:
+            pool.normal_(generator=self._generator)
+        else:
+            scales.uniform_(*SCALE_RANGE, generator=self._generator)
+            per_row = scales[:, None, None] if scales.dim() == 1 else scales[..., None]
+            pool.copy_(self.random(*pool.shape).div_(per_row).clamp_(-127, 127))
 
 
 def _spread(count: int) -> list[int]:

@@ -4,12 +4,27 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields, replace
 from enum import StrEnum
 from importlib.resources import files
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import Literal
 
-SUITES = ("serving", "held-out")
+SUITES = ("serving", "held-out", "features", "fp8")
+FP8_FAMILIES = ("prefill", "extend", "decode")
+
+# Which of a case's fields and kinds go together.
+NEEDS = {"scales": "cache", "open_prefix": "window", "window_limits_spans": "spans"}
+EXCLUDES = {
+    "encoder": {"cache", "page_size", "shard"},
+    "cross": {"window", "alibi", "shard"},
+    "chunk": {"kind", "window", "spans", "shard"},
+    "spans": {"kind", "open_prefix"},
+    "open_prefix": {"kind"},
+    "alibi": {"kind", "shard"},
+    "shared": {"shard"},
+}
 
 
 class Layout(StrEnum):
@@ -25,7 +40,7 @@ class Layout(StrEnum):
 
 @dataclass(frozen=True)
 class Case:
-    """One causal bf16 batch.
+    """One batch with bf16 queries. Without the features that follow `spread`, it is plain causal attention.
 
     Attributes:
         name: "family/label". Summaries are by family.
@@ -34,6 +49,17 @@ class Case:
         shared: groups of adjacent requests, each the first one, a count and the leading tokens whose whole pages
             they share. Groups may nest.
         spread: the standard deviation of the scores.
+        kind: "per-request" makes every second request non-causal. An "encoder" has no cache and only new tokens.
+            In "cross", the KV length is the encoder's.
+        window: a query sees keys fewer than this many positions away.
+        chunk: a query sees only its own chunk of this many tokens.
+        spans: the inclusive ranges, the same in every request, whose tokens see each other.
+        window_limits_spans: the window holds inside a span too.
+        open_prefix: this many leading keys never leave the window (R-SWA).
+        value_size: V's head size, if it is not K's.
+        page_size: overrides the command's, as a hybrid model does.
+        scales: an 8-bit cache has one for the "tensor", for each "head", or for each "token" and head.
+        shard: the rank, the ranks and the interleave of context parallelism. The query heads are those of all ranks.
     """
 
     name: str
@@ -41,6 +67,22 @@ class Case:
     requests: Sequence[tuple[int, int, int]]
     shared: Sequence[tuple[int, int, int]] = ()
     spread: float = 1.0
+    kind: Literal["causal", "non-causal", "per-request", "encoder", "cross"] = "causal"
+    window: int | None = None
+    chunk: int | None = None
+    spans: Sequence[tuple[int, int]] = ()
+    window_limits_spans: bool = False
+    open_prefix: int | None = None
+    sinks: bool = False
+    soft_cap: float | None = None
+    alibi: Literal["linear", "sqrt"] | None = None
+    value_size: int | None = None
+    page_size: int | None = None
+    cache: Literal["fp8_e4m3", "fp8_e5m2", "int8"] | None = None
+    scales: Literal["tensor", "head", "token"] = "tensor"
+    fp8_output: bool = False
+    batch_invariant: bool = False
+    shard: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
         if min(self.heads) < 1 or self.heads[0] % self.heads[1]:
@@ -50,7 +92,7 @@ class Case:
         if not self.requests:
             raise ValueError("there are no requests")
         for count, new, length in self.requests:
-            if count < 1 or not 1 <= new <= length:
+            if min(count, new, length) < 1 or (new > length and self.kind != "cross"):
                 raise ValueError(f"requests {[count, new, length]} need a count >= 1 and 1 <= new tokens <= KV length")
         cached = [length - new for new, length in zip(self.query_lens, self.kv_lens, strict=True)]
         for first, count, tokens in self.shared:
@@ -58,6 +100,36 @@ class Case:
                 raise ValueError(f"shared {[first, count, tokens]} names requests outside 0..{len(cached) - 1}")
             if not 1 <= tokens <= (most := min(cached[first : first + count])):
                 raise ValueError(f"shared {[first, count, tokens]} must cover 1 to {most} tokens, the cached ones")
+        self._check_features()
+
+    def _check_features(self) -> None:
+        for name in "window", "chunk", "open_prefix", "soft_cap", "value_size", "page_size":
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be positive and finite")
+        present = self.features | {self.kind} | ({"shared"} if self.shared else set())
+        for feature, needed in NEEDS.items():
+            if feature in present and needed not in present:
+                raise ValueError(f"{feature} needs {needed}")
+        for feature, excluded in EXCLUDES.items():
+            if feature in present and (clash := present & excluded):
+                raise ValueError(f"{feature} cannot be combined with {min(clash)}")
+        if self.window_limits_spans and not self.window:
+            raise ValueError("window_limits_spans needs window")
+        if self.kind == "encoder" and self.query_lens != self.kv_lens:
+            raise ValueError("an encoder's new tokens must equal its KV length")
+        if not all(a < b for a, b in pairwise([-1, *chain(*self.spans)])):
+            raise ValueError("spans must be in order and apart, each with 0 <= first < last")
+        if self.shard:
+            rank, ranks, interleave = self.shard
+            if not 0 <= rank < ranks or interleave < 1 or self.heads[0] % (ranks * self.heads[1]):
+                raise ValueError("shard needs 0 <= rank < ranks, interleave >= 1 and ranks that divide the GQA group")
+
+    @property
+    def features(self) -> set[str]:
+        """The names of the fields that make this more than plain causal attention."""
+        optional = (field for field in fields(self) if field.default is not MISSING)
+        changed = {field.name for field in optional if getattr(self, field.name) not in (field.default, [])}
+        return changed - {"shared", "spread"}
 
     @property
     def query_lens(self) -> list[int]:
@@ -85,9 +157,11 @@ class CaseFile:
 
 def load_cases(source: str) -> list[Case]:
     """The cases of a shipped suite, or of the JSON file at that path. Raises a one-line ValueError."""
+    if source == "fp8":
+        return [replace(case, cache="fp8_e4m3") for case in load_cases("serving") if case.name.startswith(FP8_FAMILIES)]
     if source in SUITES:
         suite = files(__package__).joinpath(f"{source}.json")
-        return [Case(**fields) for fields in json.loads(suite.read_bytes())["cases"]]
+        return [Case(**entry) for entry in json.loads(suite.read_bytes())["cases"]]
 
     # Imported here so that the shipped suites run with nothing but the kernels' own dependencies.
     from pydantic import TypeAdapter, ValidationError
@@ -95,7 +169,7 @@ def load_cases(source: str) -> list[Case]:
     try:
         return TypeAdapter(CaseFile).validate_json(Path(source).read_text(encoding="utf-8-sig")).cases
     except OSError as error:
-        raise ValueError(f"{source}: {error.strerror} (the built-in suites are {' and '.join(SUITES)})") from error
+        raise ValueError(f"{source}: {error.strerror} (the built-in suites are {', '.join(SUITES)})") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{source}: not UTF-8 text") from error
     except ValidationError as error:

@@ -13,14 +13,15 @@ import typer
 from .cases import SUITES, Case, Layout, load_cases
 from .options import JsonPath, Only, fail, save, select
 from .results import H100, Peaks, Result, Run
-from .tables import CaseTable, family_table
+from .tables import CaseTable, family_table, worst_case
 
 if TYPE_CHECKING:
-    from .contenders import Contender
+    from .launch import Contender
 
 LEGEND = """\
 Times are microseconds a layer; 'plan' is a step's planning on the GPU, and 'host' the host's time for an eager call.
-'vs' is our speed-up, and 'stock' the fastest of fa3, fa4 and flashinfer. 'error' is relative, against float64."""
+'vs' is our speed-up, and 'stock' the fastest peer but cascade. 'error' is relative, against float64 on the cache as
+stored. A peer's time includes quantising an fp8 output, but not quantising its query for an fp8 cache."""
 
 
 def command(
@@ -38,13 +39,14 @@ def command(
         str | None,
         typer.Option(
             metavar="NAMES",
-            help="Comma-separated, from ours, ours-portable, fa3, fa4, flashinfer and cascade (two passes of FA3).",
+            help="Comma-separated, from ours, ours-portable, fa2, fa3, fa4, triton (vLLM's), flashinfer and cascade "
+            "(two passes of FA3). A peer runs the cases that its vLLM backend serves.",
             show_default="ours and every installed peer",
         ),
     ] = None,
     flashinfer_head_size: Annotated[
         list[int] | None,
-        typer.Option(help="Keep FlashInfer, which compiles for minutes at each head size, to this one. Repeatable."),
+        typer.Option(help="Keep FlashInfer, which compiles each variant for minutes, to this head size. Repeatable."),
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend on a case's timed turns.")] = 0.2,
     tflops: Annotated[float, typer.Option(min=1, help="The GPU's bf16 rate, for the floor.")] = H100.tflops,
@@ -61,14 +63,16 @@ def command(
     import torch
     import triton
 
-    from .batch import Batch
-    from .measure import measure
+    from .measure import Trial
+    from .worker import Worker
 
     versions = {"torch": str(torch.__version__), "triton": triton.__version__}
     run = Run(torch.cuda.get_device_name(), versions, Peaks(tflops, terabytes_per_s), {name: [] for name in suites})
     save(run, json_path)
     typer.echo(f"{run.gpu}\n{LEGEND}")
 
+    # A lone contender has no others to take down with it, and starts sooner in this process.
+    measure = Worker().run if len(chosen) > 1 else Trial.run
     names = list(chosen)
     subjects = [name for name in names if _is_ours(name)]
     for suite, size, order in product(suites, page_size, layout):
@@ -77,16 +81,16 @@ def command(
         results = []
         for case in suites[suite]:
             try:
-                result = measure(Batch(case, size, order, layers=layers), chosen, seconds, run.peaks)
-            except torch.OutOfMemoryError:
-                fail(f"{case.name} does not fit in the GPU's free memory", code=1)
+                result = measure(Trial(case, size, order, layers, seconds, run.peaks), chosen)
+            except (MemoryError, ChildProcessError) as error:
+                fail(f"{case.name}: {error}", code=1)
             results.append(result)
             run.suites[suite].append(result)
             save(run, json_path)
             typer.echo(table.row(result))
             _report_faults(result)
         for subject in subjects:
-            typer.echo(f"\n{family_table(results, names, subject)}")
+            typer.echo(f"\n{family_table(results, names, subject)}\n\n{worst_case(results, subject)}")
 
     if failed := [r.case for results in run.suites.values() for r in results if any(map(_is_ours, r.faults))]:
         fail(f"our kernels failed on {', '.join(dict.fromkeys(failed))}", code=1)
@@ -111,13 +115,11 @@ def _load_suites(sources: list[str], only: str) -> dict[str, list[Case]]:
 
 
 def _check_geometries(suites: dict[str, list[Case]], page_sizes: list[int]) -> None:
-    import torch
-
-    from paged_prefill import Geometry
+    from .step import geometry_of
 
     for case, page_size in product((case for cases in suites.values() for case in cases), page_sizes):
         try:
-            Geometry(*case.heads, page_size, torch.bfloat16)
+            geometry_of(case, page_size)
         except ValueError as error:
             fail(f"{case.name}: {error}")
 

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .contenders import Contender, Launch
-from .results import H100, Peaks, Result, Timing
+from .cases import Case, Layout
+from .launch import Contender, Launch
+from .results import Peaks, Result, Timing
 
 MIN_TURNS, MAX_TURNS = 5, 25
 HOST_CALLS = 15
@@ -70,12 +71,12 @@ class Entry:
     """A launch captured and checked. The check reads what the graph wrote, since the graph is what gets timed."""
 
     def __init__(self, batch: Batch, launch: Launch) -> None:
-        self.note = launch.note
+        self.note, self.limit = "; ".join(launch.notes), launch.error_limit(batch)
         self.plan = Graph([launch.plan] * PLANS_PER_GRAPH) if launch.plan else None
         self.layers = Graph(launch.layers)
         batch.poison_outputs()
         self.layers.replay()
-        self.error = batch.error()
+        self.error = batch.error(launch.context_only)
 
     def sample(self) -> None:
         if self.plan:
@@ -84,34 +85,56 @@ class Entry:
 
     def timing(self) -> Timing:
         plan_us, plan_host_us = (self.plan.gpu_us(), self.plan.host_us()) if self.plan else (None, None)
-        return Timing(self.layers.gpu_us(), self.layers.host_us(), self.error, self.note, plan_us, plan_host_us)
+        us, host_us = self.layers.gpu_us(), self.layers.host_us()
+        return Timing(us, host_us, self.error, self.note, plan_us, plan_host_us, self.limit)
 
 
-def measure(batch: Batch, contenders: Mapping[str, Contender], seconds: float = 0.2, peaks: Peaks = H100) -> Result:
-    """Time the contenders in rotating turns for about `seconds`. One that raises is recorded and left out."""
-    entries: dict[str, list[Entry]] = {}
-    crashes = {}
-    for name, contender in contenders.items():
+@dataclass(frozen=True)
+class Trial:
+    """A case, and the conditions to measure it under."""
+
+    case: Case
+    page_size: int
+    layout: Layout
+    layers: int | None
+    seconds: float
+    peaks: Peaks
+
+    def run(self, contenders: Mapping[str, Contender], announce: Callable[[str], object] = lambda name: None) -> Result:
+        """Time the contenders in rotating turns for about `seconds`. One that raises is recorded and left out.
+
+        `announce` hears a contender's name before any of its kernels run, so that a fault can be laid at its door.
+        """
         try:
-            entries[name] = [Entry(batch, launch) for launch in contender(batch)]
-        except Exception:
-            crashes[name] = traceback.format_exc().strip()
+            batch = Batch(self.case, self.page_size, self.layout, layers=self.layers)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError("it does not fit in the GPU's free memory") from error
 
-    order = deque(entry for group in entries.values() for entry in group)
-    deadline = time.perf_counter() + seconds
-    for turn in range(MAX_TURNS):
-        if turn >= MIN_TURNS and time.perf_counter() > deadline:
-            break
-        for entry in order:
-            entry.sample()
-        order.rotate()
+        order: deque[tuple[str, Entry]] = deque()
+        crashes = {}
+        for name, contender in contenders.items():
+            announce(name)
+            try:
+                order += [(name, Entry(batch, launch)) for launch in contender(batch)]
+            except Exception:
+                crashes[name] = traceback.format_exc().strip()
+                torch.cuda.synchronize()  # Raises if the context is lost, and then no other contender can run either.
 
-    timings = {
-        name: min((entry.timing() for entry in group), key=lambda timing: (not timing.correct, timing.us))
-        for name, group in entries.items()
-        if group
-    }
-    return Result(batch.case.name, batch.page_size, batch.layout, batch.floor_us(peaks), timings, crashes)
+        deadline = time.perf_counter() + self.seconds
+        for turn in range(MAX_TURNS):
+            if turn >= MIN_TURNS and time.perf_counter() > deadline:
+                break
+            for name, entry in order:
+                announce(name)
+                entry.sample()
+            order.rotate()
+
+        timings: dict[str, list[Timing]] = {name: [] for name in contenders}
+        for name, entry in order:
+            announce(name)
+            timings[name].append(entry.timing())
+        best = {name: min(group, key=lambda t: (not t.correct, t.us)) for name, group in timings.items() if group}
+        return Result(self.case.name, self.page_size, self.layout, batch.floor_us(self.peaks), best, crashes)
 
 
 @cache

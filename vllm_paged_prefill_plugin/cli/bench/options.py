@@ -30,8 +30,14 @@ def select(names: Iterable[str], only: str) -> set[str]:
 
 def save(record: Any, path: Path | None) -> None:
     """Write a dataclass to the `--json` file, if there is one."""
-    if path:
-        try:
-            path.write_text(json.dumps(asdict(record), indent=1) + "\n")
-        except OSError as error:
-            fail(f"cannot write {path}: {error.strerror}")
+    if not path:
+        return
+    # A file is replaced in one step, so that a kill never leaves half of it. A device or a link is written in place.
+    in_place = path.is_symlink() or (path.exists() and not path.is_file())
+    draft = path if in_place else path.with_name(f"{path.name}.part")
+    try:
+        draft.write_text(json.dumps(asdict(record), indent=1) + "\n")
+        if not in_place:
+            draft.replace(path)
+    except OSError as error:
+        fail(f"cannot write {path}: {error.strerror}")

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
-STOCK_PEERS = ("fa3", "fa4", "flashinfer")
+STOCK_PEERS = ("fa2", "fa3", "fa4", "triton", "flashinfer")
 
 # Rounding the probabilities and the output to bf16 costs about 2.5e-3. Losing 64 keys of 100,000 costs 2.5e-2.
 TOLERANCE = 1e-2
+# The most that rounding to e4m3's three fraction bits changes a value. The root mean square is 2.7e-2.
+E4M3_ROUNDING = 2**-4
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,11 @@ class Timing:
     note: str = ""
     plan_us: float | None = None
     plan_host_us: float | None = None
+    error_limit: float = TOLERANCE
 
     @property
     def correct(self) -> bool:
-        return self.error <= TOLERANCE
+        return self.error <= self.error_limit
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Result:
     """Every contender on one batch. A contender that has no way to run the batch appears in neither mapping."""
 
     case: str
-    page_size: int
+    page_size: int  # the command's, which a case may override
     layout: str
     floor_us: float
     timings: dict[str, Timing]
@@ -56,9 +59,13 @@ class Result:
         wrong = {name: timing for name, timing in self.timings.items() if not timing.correct}
         return self.crashes | {name: f"wrong output, relative error {t.error:.1e}" for name, t in wrong.items()}
 
+    def fastest(self, *names: str) -> str | None:
+        """The fastest among those of `names` that ran and were right."""
+        right = (name for name, timing in self.timings.items() if name in names and timing.correct)
+        return min(right, key=lambda name: self.timings[name].us, default=None)
+
     def time(self, *names: str) -> float | None:
-        """The best time among those of `names` that ran and were right."""
-        return min((t.us for name, t in self.timings.items() if name in names and t.correct), default=None)
+        return self.timings[name].us if (name := self.fastest(*names)) else None
 
     def speedup(self, subject: str, *rivals: str) -> float | None:
         """How many times as fast `subject` is as the fastest of `rivals`."""

@@ -36,7 +36,7 @@ class CaseTable:
 
     def __init__(self, cases: Iterable[str], contenders: Sequence[str], subject: str = "ours") -> None:
         self.contenders = contenders
-        self.columns = _speedups(contenders, subject) + _costs(contenders, subject) if subject in contenders else []
+        self.columns = _standing(contenders, subject) + _costs(contenders, subject) if subject in contenders else []
         figures = ["floor", *contenders, *(heading for heading, _, _ in self.columns)]
         self.table = Table(["case", *figures], ([case, *["0.0e-00"] * len(figures)] for case in cases))
 
@@ -49,19 +49,58 @@ class CaseTable:
         return self.table.row(result.case, f"{result.floor_us:.1f}", *times, *figures)
 
 
-def family_table(results: Iterable[Result], contenders: Sequence[str], subject: str = "ours") -> str:
-    """Geometric means of the speed-ups of `subject`. A mean that covers only some of a family's cases says so."""
-    families = defaultdict(list)
+def brief_table(results: Iterable[Result], subject: str = "ours") -> str:
+    """A row for each case: `subject` beside the fastest stock peer alone."""
+    columns = [*_speedups(STOCK_PEERS, subject)[:1], _floor_share(subject), *_errors(subject)]
+    rows = []
+    for result in results:
+        own = "failed" if subject in result.faults else _cell(result.time(subject), ".1f")
+        stock = result.fastest(*STOCK_PEERS) or "", _cell(result.time(*STOCK_PEERS), ".1f")
+        rows.append([result.case, own, *stock, *(_cell(value(result), spec) for _, spec, value in columns)])
+    return markdown(["case", subject, "fastest stock", "its time", *(heading for heading, _, _ in columns)], rows)
+
+
+def family_table(results: Sequence[Result], contenders: Sequence[str], subject: str = "ours") -> str:
+    """Geometric means of the speed-ups of `subject`, by family and overall. A mean that misses some cases says so."""
+    families: dict[str, list[Result]] = defaultdict(list)
     for result in results:
         families[result.family].append(result)
-    columns = [*_speedups(contenders, subject), ("of floor", ".0%", lambda r: _ratio(r.floor_us, r.time(subject)))]
+    columns = _standing(contenders, subject)
 
     rows = []
-    for family, members in families.items():
+    for family, members in [*families.items(), ("all", results)]:
         means = (_mean([value(result) for result in members], spec) for _, spec, value in columns)
         worst = min(filter(None, (result.speedup(subject, *STOCK_PEERS) for result in members)), default=None)
         rows.append([family, str(len(members)), *means, _cell(worst, ".2f")])
     return markdown([f"{subject}, by family", "cases", *(heading for heading, _, _ in columns), "worst vs stock"], rows)
+
+
+def worst_case(results: Iterable[Result], subject: str = "ours") -> str:
+    """A sentence that names the case in which `subject` does worst against the stock peers."""
+    known = [(speedup, result) for result in results if (speedup := result.speedup(subject, *STOCK_PEERS))]
+    if not known:
+        return f"No case has a time from both {subject} and a stock peer."
+    speedup, result = min(known, key=lambda pair: pair[0])
+    return f"The worst case is {result.case}, at {speedup:.2f} times the speed of {result.fastest(*STOCK_PEERS)}."
+
+
+def _standing(contenders: Sequence[str], subject: str) -> list[Column]:
+    return [*_speedups(contenders, subject), _floor_share(subject)]
+
+
+def _floor_share(subject: str) -> Column:
+    return "of floor", ".0%", lambda result: _ratio(result.floor_us, result.time(subject))
+
+
+def _errors(subject: str) -> list[Column]:
+    def stock_error(result: Result) -> float | None:
+        return result.timings[name].error if (name := result.fastest(*STOCK_PEERS)) else None
+
+    return [("error", ".1e", _figure(subject, "error")), ("stock error", ".1e", stock_error)]
+
+
+def _figure(name: str, field: str) -> Callable[[Result], float | None]:
+    return lambda result: getattr(result.timings[name], field) if name in result.timings else None
 
 
 def _speedups(contenders: Sequence[str], subject: str) -> list[Column]:
@@ -73,19 +112,16 @@ def _speedups(contenders: Sequence[str], subject: str) -> list[Column]:
 
 
 def _costs(contenders: Sequence[str], subject: str) -> list[Column]:
-    def figure(name: str, field: str) -> Callable[[Result], float | None]:
-        return lambda result: getattr(result.timings[name], field) if name in result.timings else None
-
-    error, fa3_error = figure(subject, "error"), figure("fa3", "error")
-    columns: list[Column] = [
-        ("error", ".1e", error),
-        ("over fa3's", ".2f", lambda result: _ratio(error(result), fa3_error(result))),
-        ("plan", ".1f", figure(subject, "plan_us")),
-        ("plan host", ".0f", figure(subject, "plan_host_us")),
-        ("host", ".0f", figure(subject, "host_us")),
-        ("fa3 host", ".0f", figure("fa3", "host_us")),
+    columns = [
+        *_errors(subject),
+        ("fa4 error", ".1e", _figure("fa4", "error")),
+        ("plan", ".1f", _figure(subject, "plan_us")),
+        ("plan host", ".0f", _figure(subject, "plan_host_us")),
+        ("host", ".0f", _figure(subject, "host_us")),
+        ("fa3 host", ".0f", _figure("fa3", "host_us")),
     ]
-    return [column for column in columns if "fa3" in contenders or "fa3" not in column[0]]
+    absent = tuple(name for name in STOCK_PEERS if name not in contenders)
+    return [column for column in columns if not column[0].startswith(absent)]
 
 
 def _mean(values: Sequence[float | None], spec: str) -> str:

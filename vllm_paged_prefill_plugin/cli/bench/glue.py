@@ -1,10 +1,12 @@
-"""The last step of the two-pass cascade: one launch, so that the rival is not held back by its glue."""
+"""The steps that follow a peer's attention: one launch each, so that no rival is held back by its glue."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 ROWS_PER_PROGRAM = 8
+ELEMENTS_PER_PROGRAM = 2048
+E4M3_MAX = tl.constexpr(448.0)
 
 
 def merge(output: Tensor, first: Tensor, first_lse: Tensor, second: Tensor, second_lse: Tensor) -> None:
@@ -26,3 +28,16 @@ def _merge(
     offsets = rows * HEAD_SIZE + tl.arange(0, HEAD_SIZE)
     merged = share * tl.load(first + offsets, live) + (1 - share) * tl.load(second + offsets, live)
     tl.store(output + offsets, merged, live)
+
+
+def quantise(output: Tensor, source: Tensor, scale: Tensor) -> None:
+    """`output = source / scale` in e4m3, saturating. Both are contiguous."""
+    grid = (triton.cdiv(source.numel(), ELEMENTS_PER_PROGRAM),)
+    _quantise[grid](output, source, scale, source.numel(), ELEMENTS_PER_PROGRAM)
+
+
+@triton.jit
+def _quantise(output: tl.tensor, source: tl.tensor, scale: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    scaled = tl.load(source + offsets, offsets < count).to(tl.float32) * (1 / tl.load(scale))
+    tl.store(output + offsets, tl.clamp(scaled, -E4M3_MAX, E4M3_MAX), offsets < count)
