@@ -1,15 +1,14 @@
-"""Random batches on a paged cache in which everything that no request owns is NaN, and the check of their results."""
+"""Random batches on a paged cache in which everything that no row sees is NaN, and the check of their results."""
 
-from dataclasses import dataclass, field
-from itertools import accumulate
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 import torch
+from caches import STATIC_SCALES, make_pool, poison, ragged_cache, store, view_cache
 
-from paged_prefill import Geometry, KVCache, reference
+from paged_prefill import Geometry, KVCache, Mask, reference
 
-# vLLM's names list the axes from outermost to innermost: Layer, Block (page), Head, N (token), Content (K, then V).
-LAYOUTS = ("LBNHC", "LBHNC", "LHBNC", "BLHNC", "BLNHC", "BHLNC")
-LAYERS = 3
+TANH_APPROX_ERROR = 2**-11  # Relative, as NVIDIA documents it for the instruction.
 
 
 @dataclass(frozen=True)
@@ -18,11 +17,31 @@ class Request:
 
     `prefix` names the request's leading segments and gives their lengths, as in {"system": 512, "document": 256}.
     Requests whose prefixes start alike share the pages that lie wholly within those segments.
+    `spans` and `open_prefix` count only under a mask that takes them.
     """
 
     queries: int
     length: int
     prefix: dict[str, int] = field(default_factory=dict)
+    causal: bool = True
+    spans: tuple[tuple[int, int], ...] = ()
+    open_prefix: int = 0
+
+    def visibility(self, mask, device="cpu"):
+        """bool [queries, keys that this rank holds]."""
+        positions = torch.arange(self.length - self.queries, self.length, device=device)
+        visible = reference.visibility(positions, self.length, mask, self.causal, self.spans, self.open_prefix)
+        return visible[:, reference.held_keys(self.length, mask.shard, device)] if mask.shard else visible
+
+    def on_rank(self, shard):
+        """The request with its lengths counted in keys that this rank holds."""
+
+        def held(length):
+            return int(reference.held_keys(length, shard, "cpu").sum()) if shard else length
+
+        ends = [0, *map(held, accumulate(self.prefix.values()))]
+        prefix = {name: end - start for name, (start, end) in zip(self.prefix, pairwise(ends), strict=True)}
+        return replace(self, length=held(self.length), prefix=prefix)
 
 
 @dataclass
@@ -33,73 +52,100 @@ class Batch:
     seq_lens: torch.Tensor
     block_table: torch.Tensor
     scale: float
+    paged: bool = True
+    mask: Mask = field(default_factory=Mask)
+    rules: dict = field(default_factory=dict)
+    """The keyword arguments of plan()."""
+    score_changes: dict = field(default_factory=dict)
+    """The keyword arguments of run(), but for output_scale."""
+    output_scale: torch.Tensor | None = None
 
     @property
     def metadata(self):
-        """The arguments of plan()."""
+        """The positional arguments of plan()."""
         return self.cu_seqlens_q, self.seq_lens, self.block_table
 
     def locate(self, request):
         """Indexes a request's tokens: `cache.keys[batch.locate(0)]` is [length, KV heads, head size]."""
-        page_size = self.cache.keys.shape[2]
-        positions = torch.arange(int(self.seq_lens[request]), device=self.query.device)
-        return self.block_table[request, positions // page_size].long(), slice(None), positions % page_size
+        length, page_size = int(self.seq_lens[request]), self.cache.keys.shape[2]
+        return reference.locate(self.block_table[request], length, page_size, self.paged)
 
     def blank_results(self):
         """An output and an LSE full of NaN, so that a row which is never written shows."""
-        output = self.query.new_full(self.query.shape, torch.nan)
-        return output, output.new_full(output.shape[:2], torch.nan, dtype=torch.float32)
+        rows, device = self.query.shape[:2], self.query.device
+        dtype = self.query.dtype if self.output_scale is None else torch.float8_e4m3fn
+        return poison((*rows, self.cache.values.shape[-1]), dtype, device), poison(rows, torch.float32, device)
+
+    def plan(self, attention):
+        attention.plan(*self.metadata, **self.rules)
+
+    def attend(self, attention, output, lse=None):
+        attention.run(
+            self.query, self.cache, output, self.scale, lse, output_scale=self.output_scale, **self.score_changes
+        )
 
     def run(self, attention, with_lse=True):
         """Plans and runs on dirty scratch. Returns the output, and the LSE or None."""
         output, lse = self.blank_results()
         lse = lse if with_lse else None
         attention.buffers.fill_(0xFF)
-        attention.plan(*self.metadata)
-        attention.run(self.query, self.cache, output, self.scale, lse)
+        self.plan(attention)
+        self.attend(attention, output, lse)
         return output, lse
 
     def expected(self):
-        return reference.paged_attention(self.query, self.cache, *self.metadata, self.scale)
+        cache = self.cache
+        if cache.key_scales is not None and cache.key_scales.dim() == 3:
+            # With token scales, the kernels round each dequantised element to the query's dtype.
+            halves = (cache.keys, cache.key_scales), (cache.values, cache.value_scales)
+            cache = KVCache(*((pool.float() * scales[..., None]).to(self.query.dtype) for pool, scales in halves))
+        options = {"paged": self.paged, "mask": self.mask} | self.rules | self.score_changes
+        return reference.paged_attention(self.query, cache, *self.metadata, self.scale, **options)
 
     def check(self, output, lse=None):
         """Asserts that the results are the reference's, within rounding."""
         expected_output, expected_lse = self.expected()
-        assert_rows_close(output, expected_output)
+        score_error = TANH_APPROX_ERROR * self.score_changes.get("soft_cap", 0) if output.is_cuda else 0
+        if self.output_scale is None:
+            assert_rows_close(output, expected_output, score_error)
+        else:
+            assert_fp8_rows_close(output, expected_output / self.output_scale, self.query.dtype, score_error)
         if lse is not None:
-            assert_lse_close(lse, expected_lse)
+            assert_lse_close(lse, expected_lse, score_error)
 
 
-def assert_rows_close(output, expected):
+def assert_rows_close(output, expected, score_error=0.0):
     """Each (token, head) row is within one epsilon of its dtype, relative to that row's norm.
 
     Rounding the weights and rounding the output cost at most half an epsilon each. One key dropped or doubled among n
     moves a row by about 1 / sqrt(n), which shows up to some thousand keys in bf16. A row of zeros must be exact.
+    Scores that are each off by `score_error` move a normalised weight by at most twice that share.
     """
-    error, norm = (output.double() - expected).norm(dim=-1), expected.norm(dim=-1)
-    epsilon = torch.finfo(output.dtype).eps
-    wrong = ~(error <= epsilon * norm)
+    _assert_small(output.double() - expected, expected, torch.finfo(output.dtype).eps + 2 * score_error)
+
+
+def assert_fp8_rows_close(output, expected, dtype, score_error=0.0):
+    """Beyond saturation and half a step of fp8 in each element, a row errs no more than it may in `dtype`."""
+    fp8 = torch.finfo(output.dtype)
+    saturated = expected.clamp(fp8.min, fp8.max)
+    half_step = fp8.eps / 2 * saturated.abs().clamp(min=fp8.smallest_normal).log2().floor().exp2()
+    excess = ((output.double() - saturated).abs() - half_step).clamp(min=0)
+    _assert_small(excess, expected, 2 * (torch.finfo(dtype).eps + 2 * score_error))  # Crossing a tie costs double.
+
+
+def _assert_small(difference, expected, tolerance):
+    error, norm = difference.norm(dim=-1), expected.norm(dim=-1)
+    wrong = ~(error <= tolerance * norm)
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} rows are wrong. The first (token, head) pairs are "
-        f"{wrong.nonzero()[:8].tolist()}, off by {(error / norm / epsilon)[wrong][:8].tolist()} epsilons"
+        f"{wrong.nonzero()[:8].tolist()}, off by {(error / norm / tolerance)[wrong][:8].tolist()} tolerances"
     )
 
 
-def assert_lse_close(lse, expected):
+def assert_lse_close(lse, expected, score_error=0.0):
     """The LSE never leaves float32. One key among n moves it by about 1 / n, which shows up to some ten thousand."""
     tolerance = 32 * torch.finfo(torch.float32).eps
-    torch.testing.assert_close(lse.double(), expected, rtol=tolerance, atol=tolerance)
-
-
-def make_pool(geometry: Geometry, pages, device, layout="LBNHC", page_padding=0):
-    """A pool of NaN, viewed as [layers, pages, KV heads, page size, 2 * head size] whatever its order in memory."""
-    sizes = {"L": LAYERS, "B": pages, "H": geometry.kv_heads, "N": geometry.page_size, "C": 2 * geometry.head_size}
-    strides, extent = {}, 1
-    for axis in reversed(layout):
-        strides[axis] = extent + (page_padding if axis == "B" else 0)
-        extent = strides[axis] * sizes[axis]
-    memory = torch.full((extent,), -1, dtype=torch.int16, device=device).view(geometry.dtype)
-    return memory.as_strided(list(sizes.values()), [strides[axis] for axis in sizes])
+    torch.testing.assert_close(lse.double(), expected, rtol=tolerance, atol=tolerance + score_error)
 
 
 def make_block_table(requests, page_size, seed=0):
@@ -118,33 +164,72 @@ def make_block_table(requests, page_size, seed=0):
     return torch.cat([shuffled.new_zeros(1), shuffled])[torch.tensor(rows)].int()
 
 
-def make_batch(geometry: Geometry, requests, device, layout="LBNHC", page_padding=0, padding_tokens=0, seed=0):
+def expire_pages(block_table, requests, mask, page_size):
+    """Points each entry whose page no row of its request sees at the null page, as vLLM does behind a window."""
+    for pages, request in zip(block_table, requests, strict=True) if mask.window else ():
+        in_use = torch.zeros(len(pages), dtype=torch.bool)
+        in_use[request.visibility(mask).any(0).nonzero() // page_size] = True
+        pages[~in_use] = 0
+
+
+def make_rules(requests, mask, device):
+    """The keyword arguments of plan() that describe `requests`."""
+    causal = [request.causal for request in requests]
+    rules = {"causal": all(causal) if len(set(causal)) < 2 else torch.tensor(causal, device=device)}
+    if mask.spans and (most := max(len(request.spans) for request in requests)):
+        spans = [[*request.spans, *[(0, 0)] * (most - len(request.spans))] for request in requests]
+        rules["spans"] = torch.tensor(spans, dtype=torch.int32, device=device)
+    if mask.open_prefix:
+        rules["prefix_lens"] = torch.tensor([r.open_prefix for r in requests], dtype=torch.int32, device=device)
+    return rules
+
+
+def make_batch(
+    geometry: Geometry, requests, device, layout="LBNHC", page_padding=0, padding_tokens=0, seed=0,
+    *, mask=reference.NO_RULES, scales=None, static_scales=STATIC_SCALES, edit=None,
+):  # fmt: skip
     """A batch of standard normal values in the middle layer of a pool.
 
     `requests` holds `Request`s or (queries, length) pairs. `page_padding` widens the page stride by that many elements,
-    and `padding_tokens` adds query rows of NaN after the last request.
+    and `padding_tokens` adds query rows of NaN after the last request. `edit(keys, values)` may change each request's
+    float32 [length, KV heads, size] before they are stored. Every shard of a batch draws the same numbers.
     """
     requests = [request if isinstance(request, Request) else Request(*request) for request in requests]
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(tokens, heads):
-        return torch.randn(tokens, heads, geometry.head_size, generator=generator, device=device).to(geometry.dtype)
+    def normal(*shape):
+        return torch.randn(shape, generator=generator, device=device)
 
     starts = [0, *accumulate(request.queries for request in requests)]
-    query = normal(starts[-1] + padding_tokens, geometry.query_heads)
+    query = normal(starts[-1] + padding_tokens, geometry.query_heads, geometry.head_size).to(geometry.dtype)
     query[starts[-1] :] = torch.nan
-    block_table = make_block_table(requests, geometry.page_size, seed)
-    pool = make_pool(geometry, int(block_table.max()) + 2, device, layout, page_padding)
+    held = [request.on_rank(mask.shard) for request in requests]
+    if geometry.page_size is None:
+        *first_rows, tokens = accumulate((request.length + 3 for request in held), initial=1)
+        block_table, cache = torch.tensor(first_rows).int()[:, None], ragged_cache(geometry, tokens, device)
+    else:
+        block_table = make_block_table(held, geometry.page_size, seed)
+        pool = make_pool(geometry, int(block_table.max()) + 2, device, layout, page_padding, scales == "token")
+        cache = view_cache(pool[1], geometry, scales, static_scales)
+        expire_pages(block_table, requests, mask, geometry.page_size)
     batch = Batch(
         query=query,
-        cache=KVCache.from_packed(pool[1]),
+        cache=cache,
         cu_seqlens_q=torch.tensor(starts, dtype=torch.int32, device=device),
         seq_lens=torch.tensor([request.length for request in requests], dtype=torch.int32, device=device),
         block_table=block_table.to(device),
         scale=geometry.head_size**-0.5,
+        paged=geometry.page_size is not None,
+        mask=mask,
+        rules=make_rules(requests, mask, device),
     )
-    for index, request in enumerate(requests):
-        tokens = batch.locate(index)
-        batch.cache.keys[tokens] = normal(request.length, geometry.kv_heads)
-        batch.cache.values[tokens] = normal(request.length, geometry.kv_heads)
+    for request, local, table_row in zip(requests, held, batch.block_table, strict=True):
+        keys, values = (normal(request.length, geometry.kv_heads, n) for n in (geometry.head_size, geometry.value_size))
+        if edit:
+            edit(keys, values)
+        on_rank = reference.held_keys(request.length, mask.shard, device) if mask.shard else slice(None)
+        seen = request.visibility(mask, device).any(0) if mask.window else slice(None)
+        pages, heads, rows = reference.locate(table_row, local.length, cache.keys.shape[2], batch.paged)
+        store(cache.keys, cache.key_scales, (pages[seen], heads, rows[seen]), keys[on_rank][seen])
+        store(cache.values, cache.value_scales, (pages[seen], heads, rows[seen]), values[on_rank][seen])
     return batch

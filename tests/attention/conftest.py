@@ -1,17 +1,29 @@
 import pytest
 from setups import BF16, LIMITS, describe
+from variants import PORTABLE_ON_HOPPER
 
 from paged_prefill import PagedAttention, Tuning
 
 
+def parameters_of(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps the tests of each rarer geometry on one parallel worker, so that the others need not compile it too."""
+    """Keeps the tests of each variant or rarer geometry on one parallel worker, so that no other compiles it too."""
+    on_hopper = any(parameters_of(item).get("kernel") == "hopper" for item in items)
+    kept = []
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        geometry = parameters.get("geometry")
-        if describe(geometry) and geometry != BF16 and "kernel" in parameters:
-            item.add_marker(pytest.mark.xdist_group(f"{parameters['kernel']}-{describe(geometry)}"))
+        kernel, geometry, variant = map(parameters_of(item).get, ("kernel", "geometry", "variant"))
+        if kernel and variant:
+            if on_hopper and kernel == "portable" and variant not in PORTABLE_ON_HOPPER:
+                continue
+            item.add_marker(pytest.mark.xdist_group(f"{kernel}-{variant.name}"))
+        elif kernel and describe(geometry) and geometry != BF16:
+            item.add_marker(pytest.mark.xdist_group(f"{kernel}-{describe(geometry)}"))
+        kept.append(item)
+    items[:] = kept
 
 
 @pytest.fixture
@@ -25,3 +37,9 @@ def make_attention(device, kernel):
 @pytest.fixture
 def attention(make_attention):
     return make_attention()
+
+
+@pytest.fixture
+def layer(variant, device, kernel):
+    """The attention of the test's variant."""
+    return variant.attention(device, kernel)

@@ -1,4 +1,4 @@
-"""The geometries and limits that these tests share. On a GPU each new one costs seconds of compilation."""
+"""What these tests share. On a GPU each new geometry costs seconds of compilation."""
 
 import torch
 
@@ -19,8 +19,24 @@ GROUPS_OF_7 = Geometry(28, 4, 128, 544, torch.bfloat16)
 GROUP_ABOVE_A_TILE = Geometry(200, 1, 64, 16, torch.bfloat16)
 
 
-def key_tile(geometry):
-    return 64 if geometry.head_size == 256 else 128
+def capture(function):
+    """Records `function` in a CUDA graph, and returns what replays it."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+    return graph.replay
+
+
+def set_scores(batch, magnitude, levels):
+    """Gives key j of request i the score `magnitude * levels[i][j]`, from every row.
+
+    The operands carry as much of the magnitude as their dtype holds, and the scale carries the rest.
+    """
+    operand = min((magnitude / batch.scale) ** 0.5, torch.finfo(batch.query.dtype).max)
+    batch.scale = magnitude / operand**2
+    batch.query.zero_()[..., 0] = operand
+    for request, level in enumerate(levels):
+        batch.cache.keys[..., 0][batch.locate(request)] = (operand * level[:, None]).to(batch.query)
 
 
 def describe(value):

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import variants as v
 from batches import Request, make_batch
 from setups import BF16, FP16, LARGE_HEADS, SMALL_HEADS, describe
+from variants import each
 
 pytestmark = pytest.mark.gpu
 
@@ -21,19 +23,37 @@ def flash_attention_3():
         pytest.skip("FlashAttention 3 needs a Hopper GPU")
     from vllm.vllm_flash_attn import flash_attn_varlen_func
 
+    def finite(pool):
+        return pool.float().nan_to_num().to(pool.dtype).transpose(1, 2)
+
     def run(batch):
+        query, keys, values, options = batch.query, finite(batch.cache.keys), finite(batch.cache.values), {}
+        if batch.cache.key_scales is not None:  # It takes an fp8 cache only with fp8 queries.
+            query, shape = query.to(keys.dtype), (len(batch.seq_lens), keys.shape[2])
+            scales = {"q": batch.query.new_ones(1).float(), "k": batch.cache.key_scales, "v": batch.cache.value_scales}
+            options |= {f"{name}_descale": scale.expand(shape) for name, scale in scales.items()}
+        if "sinks" in batch.score_changes:
+            options["s_aux"] = batch.score_changes["sinks"].bfloat16()
+        if window := batch.mask.window:
+            options["window_size"] = [window - 1, 0 if batch.rules["causal"] else window - 1]
+        if batch.paged:
+            options |= {"seqused_k": batch.seq_lens, "block_table": batch.block_table}
+        else:
+            tokens = [batch.locate(request)[2] for request in range(len(batch.seq_lens))]
+            keys, values = (pool[0, torch.cat(tokens)] for pool in (keys, values))
+            options["cu_seqlens_k"] = torch.nn.functional.pad(batch.seq_lens.cumsum(0), (1, 0)).int()
         return flash_attn_varlen_func(
-            batch.query,
-            batch.cache.keys.nan_to_num().transpose(1, 2),
-            batch.cache.values.nan_to_num().transpose(1, 2),
+            query,
+            keys,
+            values,
             max_seqlen_q=int(batch.cu_seqlens_q.diff().max()),
             cu_seqlens_q=batch.cu_seqlens_q,
             max_seqlen_k=int(batch.seq_lens.max()),
-            seqused_k=batch.seq_lens,
             softmax_scale=batch.scale,
-            causal=True,
-            block_table=batch.block_table,
+            causal=batch.rules["causal"],
+            softcap=batch.score_changes.get("soft_cap", 0.0),
             fa_version=3,
+            **options,
         )
 
     return run
@@ -57,6 +77,22 @@ def test_error_is_at_most_half_as_large_again_as_flash_attentions(make_attention
         print(f"{attention.kernel} {describe(geometry)} {name}: error over FA3's: mean {mean:.3f}, worst {worst:.3f}")
         ratios += [mean, worst]
     assert all(ratio <= 1.5 for ratio in ratios)
+
+
+@each(v.PLAIN, v.WINDOW, v.SOFT_CAP, v.SINKS, v.UNPAGED, v.LOCAL_ENCODER, v.NARROWER_VALUES, v.E4M3, v.FP8_WINDOW)
+def test_each_feature_keeps_to_that_bound_and_an_fp8_cache_halves_the_error(variant, layer, device, flash_attention_3):
+    """FlashAttention 3 rounds the queries and the weights to fp8 too."""
+    precision, bound = variant.geometry.cache_dtype, 0.5 if variant.scales else 1.5
+    ratios = []
+    for name, requests in (BATCHES | {"two-way": [Request(700, 700, causal=False)] * 2}).items():
+        batch = variant.batch(requests, device)
+        expected, _ = batch.expected()
+        ours, theirs = row_errors(batch.run(layer)[0], expected), row_errors(flash_attention_3(batch), expected)
+        assert theirs.max() < 2 * torch.finfo(precision).eps, "the yardstick itself is wrong"
+        mean, worst = float(ours.mean() / theirs.mean()), float(ours.max() / theirs.max())
+        print(f"{layer.kernel} {variant.name} {name}: error over FA3's: mean {mean:.3f}, worst {worst:.3f}")
+        ratios += [mean, worst]
+    assert all(ratio <= bound for ratio in ratios)
 
 
 @pytest.mark.parametrize("geometry", [BF16, FP16], ids=describe)

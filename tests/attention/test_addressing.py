@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from batches import LAYOUTS, make_batch
+from batches import make_batch
+from caches import LAYOUTS
 from setups import BF16, LIMITS, ONE_KV_HEAD, PAGES_OF_32
 
 from paged_prefill import KVCache

@@ -28,14 +28,20 @@ def odd_row_stride(tensor):
 
 
 def on_both(change):
-    return lambda cache: KVCache(*map(change, cache))
+    return lambda cache: KVCache(change(cache.keys), change(cache.values))
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("head_size", 80),
+        ("head_size", 24),
+        ("head_size", 84),
+        ("head_size", 264),
         ("head_size", 512),
+        ("value_size", 100),
+        ("value_size", 512),
+        ("cache_dtype", torch.float16),
+        ("cache_dtype", torch.uint8),
         ("page_size", 24),
         ("page_size", 0),
         ("dtype", torch.float32),

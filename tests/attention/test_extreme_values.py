@@ -3,7 +3,7 @@
 import pytest
 import torch
 from batches import Request, make_batch
-from setups import BF16, FP16, describe
+from setups import BF16, FP16, describe, set_scores
 
 LENGTH = 260
 HOT_KEYS = {
@@ -12,18 +12,6 @@ HOT_KEYS = {
     "tied, unevenly, across tiles": [3, 5, 100, 130, LENGTH - 2],
     "all tied": slice(None),
 }
-
-
-def set_scores(batch, magnitude, levels):
-    """Gives key j of request i the score `magnitude * levels[i][j]`, from every row.
-
-    The operands carry as much of the magnitude as their dtype holds, and the scale carries the rest.
-    """
-    operand = min((magnitude / batch.scale) ** 0.5, torch.finfo(batch.query.dtype).max)
-    batch.scale = magnitude / operand**2
-    batch.query.zero_()[..., 0] = operand
-    for request, level in enumerate(levels):
-        batch.cache.keys[..., 0][batch.locate(request)] = (operand * level[:, None]).to(batch.query)
 
 
 def two_levels(length, hot_keys, sign):

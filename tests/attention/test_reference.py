@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from batches import assert_lse_close, assert_rows_close
+from batches import assert_fp8_rows_close, assert_lse_close, assert_rows_close
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_prefill import reference
+from paged_prefill import Mask, Shard, reference
 
 SCALE = 64**-0.5
 
@@ -33,6 +33,51 @@ def test_zero_queries_give_the_mean_and_the_natural_log_of_the_count():
     nothing = torch.zeros_like(values[0, 0])
     torch.testing.assert_close(output[:, 0], torch.stack([nothing, nothing, values[0, 0], values[:, 0].mean(0)]))
     assert lse[:, 0].tolist() == pytest.approx([-math.inf, -math.inf, 0, math.log(2)])
+
+
+@pytest.mark.parametrize(
+    ("mask", "rules", "picture"),
+    [
+        (Mask(2), {}, "x..... xx.... .xx... ..xx.. ...xx. ....xx"),
+        (Mask(2), {"causal": False}, "xx.... xxx... .xxx.. ..xxx. ...xxx ....xx"),
+        (Mask(2, spans=True), {"spans": [(1, 4)]}, "x..... xxxxx. .xxxx. .xxxx. .xxxx. ....xx"),
+        (
+            Mask(2, spans=True, window_limits_spans=True),
+            {"spans": [(1, 4)]},
+            "x..... xxxxx. .xxxx. ..xxx. ...xx. ....xx",
+        ),
+        (Mask(2, open_prefix=True), {"prefix_len": 2}, "x..... xx.... xxx... xxxx.. xx.xx. xx..xx"),
+        (Mask(shard=Shard(1, 2, 2)), {}, "...... ...... ..x... ..xx.. ..xx.. ..xx.."),
+    ],
+    ids=["window", "two-way window", "span", "limited span", "open prefix", "shard"],
+)
+def test_masks_look_as_drawn(mask, rules, picture):
+    visible = reference.visibility(torch.arange(6), 6, mask, **rules)
+    assert " ".join("".join(".x"[seen] for seen in row) for row in visible.tolist()) == picture
+
+
+@pytest.mark.parametrize("alibi_sqrt", [False, True])
+def test_score_changes_match_arithmetic_on_scalars(alibi_sqrt):
+    """The row stands at position 4, and sees keys 0 and 5 alone. The others are NaN."""
+    keys = torch.tensor([3.0, *[math.nan] * 4, -1.0]).view(6, 1, 1)
+    options = {"alibi_slopes": torch.tensor([0.25]), "alibi_sqrt": alibi_sqrt, "sinks": torch.tensor([1.0])}
+    output, lse = reference.attention(
+        torch.ones(1, 1, 1), keys, 10 * keys, 0.5, torch.tensor([4]), visible=keys.view(1, 6).isfinite(),
+        soft_cap=2.0, **options,
+    )  # fmt: skip
+    behind = math.exp(2 * math.tanh(0.75) - (0.5 if alibi_sqrt else 1))
+    ahead = math.exp(2 * math.tanh(-0.25) + (0 if alibi_sqrt else 0.25))
+    assert float(output) == pytest.approx((30 * behind - 10 * ahead) / (behind + ahead + math.e))
+    assert float(lse) == pytest.approx(math.log(behind + ahead + math.e))
+
+
+def test_fp8_comparison_accepts_rounding_and_saturation_but_not_truncation():
+    exact = 300 * random_request(4, 1)[0]
+    rounded = exact.clamp(-448, 448).to(torch.float8_e4m3fn)
+    assert_fp8_rows_close(rounded, exact, torch.bfloat16)
+    truncated = rounded.view(torch.uint8) - (rounded.double().abs() > exact.abs()).byte()
+    with pytest.raises(AssertionError, match="rows are wrong"):
+        assert_fp8_rows_close(truncated.view(rounded.dtype), exact, torch.float16)
 
 
 @pytest.mark.parametrize("keys_read", [range(1, 1000), [0, *range(1000)]], ids=["dropped", "doubled"])

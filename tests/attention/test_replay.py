@@ -2,20 +2,14 @@
 
 import pytest
 import torch
-from batches import Batch, Request, make_batch, make_pool
-from setups import BF16, LIMITS
+from batches import Batch, Request, make_batch
+from caches import make_pool
+from setups import BF16, LIMITS, capture
 
 from paged_prefill import KVCache
 
 REQUESTS, TOKENS = 16, 48
 LONG = LIMITS.context // 2
-
-
-def capture(function):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
-    return graph.replay
 
 
 class Stepper:

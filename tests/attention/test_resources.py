@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton
 from batches import Request, make_batch
-from setups import BF16, LIMITS
+from setups import BF16, LIMITS, SMALL_HEADS
 
-from paged_prefill import Geometry, Limits, PagedAttention, write_cache
+from paged_prefill import Geometry, Limits, PagedAttention, Tuning, write_cache
 
 LLAMA_8B = Geometry(32, 8, 128, 64, torch.bfloat16)
 H100_SERVING_DEFAULTS = Limits(requests=1024, tokens=8192, context=131072)
@@ -24,6 +24,32 @@ def test_scratch_for_llama_8b_is_at_most_256_mib(device, kernel, page_size):
 def test_size_of_the_scratch_is_known_in_advance(make_attention, device, kernel, share_prefixes):
     needed = PagedAttention.bytes_needed(BF16, LIMITS, device, kernel, share_prefixes)
     assert make_attention(share_prefixes=share_prefixes).buffers.nbytes == needed
+
+
+def test_batch_invariance_needs_less_memory_and_says_how_much(device, kernel):
+    needed = PagedAttention.bytes_needed(BF16, LIMITS, device, kernel, batch_invariant=True)
+    assert PagedAttention(BF16, LIMITS, device, kernel, batch_invariant=True).buffers.nbytes == needed
+    assert needed < PagedAttention.bytes_needed(BF16, LIMITS, device, kernel)
+
+
+def test_instances_may_share_their_scratch(device, kernel):
+    """Both plan before either runs, so nothing of a plan can lie in the scratch."""
+    sizes = {g: PagedAttention.scratch_bytes(g, LIMITS, device, kernel) for g in (BF16, SMALL_HEADS)}
+    memory = torch.full((max(sizes.values()) + 4096,), 0xFF, dtype=torch.uint8, device=device)
+    layers = []
+    for geometry, size in sizes.items():
+        attention = PagedAttention(geometry, LIMITS, device, kernel, tuning=Tuning(splits=4), scratch=memory[:size])
+        assert attention.buffers.nbytes + size == PagedAttention.bytes_needed(geometry, LIMITS, device, kernel)
+        batch = make_batch(geometry, [(1, 300), (3, 140)], device)
+        batch.plan(attention)
+        layers.append((attention, batch))
+    for attention, batch in layers:
+        memory.fill_(0xFF)
+        output, lse = batch.blank_results()
+        batch.attend(attention, output, lse)
+        batch.check(output, lse)
+        assert (memory != 0xFF).any()
+        assert (memory[sizes[attention.geometry] :] == 0xFF).all()
 
 
 def test_smallest_pages_need_the_most_scratch(device, kernel):

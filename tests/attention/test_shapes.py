@@ -4,7 +4,9 @@ import pytest
 import setups
 import torch
 from batches import assert_rows_close, make_batch
-from setups import BF16, LARGE_HEADS, SMALL_HEADS, UNGROUPED, describe, key_tile
+from setups import BF16, LARGE_HEADS, SMALL_HEADS, UNGROUPED, describe
+
+from paged_prefill import HEAD_SIZES, Geometry
 
 ODD_GROUPS = [
     setups.GROUPS_OF_5,
@@ -22,6 +24,15 @@ def test_lengths_around_the_end_of_a_page(make_attention, device, geometry):
     page = geometry.page_size
     batch = make_batch(geometry, [(1, page - 1), (3, page), (2, page + 1)], device, "BLHNC", padding_tokens=1)
     batch.check(*batch.run(make_attention(geometry), with_lse=False))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, the variants hold a sample of the sizes")
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_every_head_size(make_attention, device, head_size):
+    value_size = 512 if head_size == 512 else 32 + 256 - head_size
+    geometry = Geometry(2, 1, head_size, 16, torch.bfloat16, value_size)
+    batch = make_batch(geometry, [(2, 20)], device)
+    batch.check(*batch.run(make_attention(geometry, share_prefixes=False)))
 
 
 @pytest.mark.parametrize("geometry", ODD_GROUPS, ids=describe)
@@ -44,11 +55,12 @@ def test_tokens_whose_heads_straddle_two_row_tiles(make_attention, device, split
 @pytest.mark.parametrize("geometry", [BF16, SMALL_HEADS, LARGE_HEADS], ids=describe)
 def test_every_count_of_key_tiles_up_to_eight(make_attention, device, geometry, rows):
     """Fills, wraps and drains the pipeline, with the last tile in turn full, one short, and down to one key."""
-    tile = key_tile(geometry)
+    attention = make_attention(geometry, splits=1)
+    tile = attention.tiling.keys
     queries = -(-rows * geometry.kv_heads // geometry.query_heads)
     lengths = [tiles * tile - (0, 1, tile - 1)[tiles % 3] for tiles in range(9)]
     batch = make_batch(geometry, [(queries, length) for length in lengths], device)
-    batch.check(*batch.run(make_attention(geometry, splits=1), with_lse=False))
+    batch.check(*batch.run(attention, with_lse=False))
 
 
 @pytest.mark.parametrize("rows", [16, 64, 128, 192, 256])

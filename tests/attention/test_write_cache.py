@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from batches import LAYOUTS, make_pool
+from caches import LAYOUTS, make_pool
 from setups import BF16, GROUPS_OF_7, LARGE_PAGES, PAGES_OF_32, SMALL_HEADS, describe
 
 from paged_prefill import KVCache, write_cache

@@ -1,0 +1,124 @@
+"""The combinations of features that these tests run. On a GPU each one costs seconds of compilation."""
+
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+from batches import make_batch
+from setups import BF16, LIMITS, SMALL_HEADS
+from torch import bfloat16, float16, int8
+from torch import float8_e4m3fn as e4m3
+from torch import float8_e5m2 as e5m2
+
+from paged_prefill import Geometry, Mask, PagedAttention, Shard, Tuning
+
+ON_GPU = torch.cuda.is_available()
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    geometry: Geometry = BF16
+    mask: Mask = field(default_factory=Mask)
+    scales: str | None = None
+    soft_cap: float | None = None
+    alibi: str | None = None
+    sinks: torch.dtype | None = None
+    fp8_output: bool = False
+    batch_invariant: bool = False
+    splits: int | None = 2
+
+    def attention(self, device, kernel):
+        options = {"tuning": Tuning(splits=self.splits), "mask": self.mask, "batch_invariant": self.batch_invariant}
+        return PagedAttention(self.geometry, LIMITS, device, kernel, **options)
+
+    def batch(self, requests, device, **options):
+        batch = make_batch(self.geometry, requests, device, mask=self.mask, scales=self.scales, **options)
+        heads = self.geometry.query_heads
+        if self.soft_cap:
+            batch.score_changes["soft_cap"] = self.soft_cap
+        if self.alibi:
+            slopes = torch.logspace(-8 / heads, -8, heads, base=2, device=device)
+            batch.score_changes |= {"alibi_slopes": slopes, "alibi_sqrt": self.alibi == "sqrt"}
+        if self.sinks:
+            batch.score_changes["sinks"] = torch.linspace(6, -1, heads, device=device).to(self.sinks)
+        if self.fp8_output:
+            batch.output_scale = torch.tensor([0.003], device=device)  # Rows with few keys saturate.
+        return batch
+
+    def queries_for(self, rows):
+        return -(-rows * self.geometry.kv_heads // self.geometry.query_heads)
+
+
+PLAIN = Variant("plain")
+WINDOW = Variant("window", mask=Mask(300))
+SPANS = Variant("spans", mask=Mask(spans=True))
+SPANS_OVER_WINDOW = Variant("spans-over-window", mask=Mask(16, spans=True))
+WINDOW_OVER_SPANS = Variant("window-over-spans", mask=Mask(16, spans=True, window_limits_spans=True))
+OPEN_PREFIX = Variant("open-prefix", mask=Mask(100, open_prefix=True))
+SHARD = Variant("shard", mask=Mask(shard=Shard(1, 2)))
+SOFT_CAP = Variant("soft-cap", soft_cap=2.5)  # Low enough to bend standard normal scores.
+ALIBI = Variant("alibi", alibi="linear")
+ALIBI_SQRT = Variant("alibi-sqrt", alibi="sqrt")
+SINKS = Variant("sinks", sinks=torch.float32)
+E4M3 = Variant("e4m3", replace(BF16, cache_dtype=e4m3), scales="tensor")
+INT8_TOKENS = Variant("int8-tokens", replace(BF16, cache_dtype=int8), scales="token")
+FP8_OUTPUT = Variant("fp8-output", fp8_output=True)
+INVARIANT = Variant("invariant", SMALL_HEADS, batch_invariant=True, splits=None)
+UNPAGED = Variant("unpaged-72", Geometry(2, 2, 72, None, bfloat16))
+ALONE = [
+    *(PLAIN, WINDOW, SPANS, SPANS_OVER_WINDOW, WINDOW_OVER_SPANS, OPEN_PREFIX, SHARD),
+    *(SOFT_CAP, ALIBI, ALIBI_SQRT, SINKS, E4M3, INT8_TOKENS, FP8_OUTPUT, INVARIANT, UNPAGED),
+]
+
+# These are named for their head sizes and for what sets them apart.
+LOCAL_ENCODER = Variant("32-unpaged-window", Geometry(2, 2, 32, None, float16), Mask(24), splits=1)
+ODD_INT8 = Variant("40-int8-alibi", Geometry(6, 2, 40, 48, float16, 0, int8), scales="head", alibi="linear")
+FP8_WINDOW = Variant(
+    "64-e4m3-window-sinks", Geometry(16, 2, 64, 32, bfloat16, 0, e4m3), Mask(512), "tensor", sinks=bfloat16, splits=1
+)
+WIDER_VALUES = Variant(
+    "64to128-shard-open-prefix", Geometry(4, 1, 64, 16, float16, 128), Mask(150, open_prefix=True, shard=Shard(0, 3, 4))
+)
+PAGES_OF_544 = Variant("80-page544-alibi-window", Geometry(3, 1, 80, 544, bfloat16), Mask(1000), alibi="sqrt", splits=1)
+PAGES_OF_1056 = Variant("96-page1056-e4m3-tokens", Geometry(4, 2, 96, 1056, float16, 0, e4m3), Mask(200), "token")
+ODD_E5M2 = Variant("120-e5m2-soft-cap", Geometry(4, 2, 120, 16, bfloat16, 0, e5m2), scales="head", soft_cap=2.5)
+FP8_IN_AND_OUT = Variant(
+    "128to64-fp8-in-and-out", Geometry(8, 2, 128, 64, float16, 64, e4m3), scales="head", sinks=float16, fp8_output=True
+)
+EVERY_SCORE_CHANGE = Variant(
+    "160-every-score-change", Geometry(4, 1, 160, 32, bfloat16), Mask(130, open_prefix=True),
+    soft_cap=2.5, alibi="linear", sinks=torch.float32,
+)  # fmt: skip
+SHARDED_SPANS = Variant(
+    "192-shard-spans", Geometry(2, 1, 192, 16, bfloat16), Mask(200, spans=True, shard=Shard(2, 3, 16)), splits=1
+)
+NARROWER_VALUES = Variant("192to128-window-sinks", Geometry(8, 1, 192, 128, bfloat16, 128), Mask(128), sinks=bfloat16)
+INVARIANT_WINDOW = Variant(
+    "224-invariant-window", Geometry(4, 1, 224, 16, bfloat16, 0, e4m3), Mask(200), "token",
+    alibi="linear", batch_invariant=True, splits=None,
+)  # fmt: skip
+CAPPED_SPANS = Variant(
+    "256-spans-soft-cap", Geometry(2, 1, 256, 16, bfloat16), Mask(260, spans=True, window_limits_spans=True),
+    soft_cap=2.5, splits=None,
+)  # fmt: skip
+LARGEST_HEADS = Variant("512-spans", Geometry(4, 1, 512, 16, bfloat16), Mask(spans=True))
+LARGEST_FP8_HEADS = Variant("512-e4m3", Geometry(4, 1, 512, 64, bfloat16, 0, e4m3), scales="tensor", splits=1)
+COMBINED = [
+    *(LOCAL_ENCODER, ODD_INT8, FP8_WINDOW, WIDER_VALUES, PAGES_OF_544, PAGES_OF_1056, ODD_E5M2, FP8_IN_AND_OUT),
+    *(EVERY_SCORE_CHANGE, SHARDED_SPANS, NARROWER_VALUES, INVARIANT_WINDOW, CAPPED_SPANS),
+    *(LARGEST_HEADS, LARGEST_FP8_HEADS),
+]
+VARIANTS = [*ALONE, *COMBINED]
+
+# Beside the Hopper kernel, the portable one runs only these. They hold every feature between them.
+PORTABLE_ON_HOPPER = [
+    *(LOCAL_ENCODER, ODD_E5M2, FP8_IN_AND_OUT, EVERY_SCORE_CHANGE, SHARDED_SPANS, INVARIANT_WINDOW, LARGEST_HEADS),
+]
+
+
+def each(*variants, on_gpu=(), memcheck=()):
+    """Runs a test for `variants`, and for those in `on_gpu` too where it does not take the interpreter's time."""
+    chosen = dict.fromkeys([*variants, *(on_gpu if ON_GPU else ())])
+    marks = {variant: [pytest.mark.memcheck] for variant in memcheck}
+    return pytest.mark.parametrize("variant", [pytest.param(v, id=v.name, marks=marks.get(v, ())) for v in chosen])
