@@ -1,19 +1,27 @@
 """The work of one layer: write its keys and values, then run the step's plan."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
-from vllm.v1.attention.backend import AttentionImpl, AttentionLayer, AttentionType
+from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, kFp8StaticTensorSym
+from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from paged_prefill import KVCache, write_cache
+from vllm_paged_prefill_plugin.layers import ENCODERS, owner_of, views_of
+from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
 from vllm_paged_prefill_plugin.refusals import refuse
-from vllm_paged_prefill_plugin.scratch import Reservation
 
 
 class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
+    """Holds what changes a layer's scores. Which keys it sees is the builder's business."""
+
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
     def __init__(
         self,
         num_heads: int,
@@ -21,48 +29,53 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
         scale: float,
         num_kv_heads: int | None = None,
         alibi_slopes: list[float] | None = None,
-        sliding_window: int | None = None,
+        sliding_window: int | None = None,  # The builder reads it from the layer.
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,  # vLLM binds the target's cache and skips the write.
         sinks: torch.Tensor | None = None,
+        use_alibi_sqrt: bool = False,
+        chunk_lookback: int = -1,
         **unknown: Any,
     ) -> None:
-        # Selection never checks ALiBi or the soft cap, and layers that bring their own backend skip it altogether.
-        features = {
-            "ALiBi": alibi_slopes is not None,
-            "a sliding window": sliding_window is not None,
-            "a soft cap on the scores": bool(logits_soft_cap),
-            "attention sinks": sinks is not None,
-            f"{attn_type} attention": attn_type != AttentionType.DECODER,
-            f"a KV cache in {kv_cache_dtype}": kv_cache_dtype not in ("auto", "float16", "bfloat16"),
-        }
-        if unsupported := [feature for feature, used in features.items() if used]:
-            refuse(" or ".join(unsupported))
         if unknown:
             refuse(f"the attention options {', '.join(unknown)}", stock_backend=None)
+        if chunk_lookback >= 0:
+            refuse("chunked attention that looks back")
+        if alibi_slopes is not None and self.dcp_world_size > 1:
+            refuse("ALiBi with decode context parallelism", stock_backend=None)
 
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
         self.head_size = head_size
         self.scale = float(scale)
         self.kv_cache_dtype = kv_cache_dtype
-        self.reservation = Reservation(get_current_vllm_config())
+        self.soft_cap = logits_soft_cap or None  # Models pass 0 for none.
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
+        self.alibi_sqrt = use_alibi_sqrt and alibi_slopes is not None
+        self.sinks = sinks  # The model's own parameter, so it follows every load of weights.
+        self._is_encoder = attn_type in ENCODERS
+        self._config = get_current_vllm_config()
+        self.memory = memory_of(self._config)
+
+    def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
+        # Context-parallel ranks must be combined before their result is rounded.
+        return quant_key == kFp8StaticTensorSym and self.dcp_world_size == 1
 
     def do_kv_cache_update(
         self,
-        layer: AttentionLayer,
+        layer: Attention,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        write_cache(key, value, _views_of(kv_cache), slot_mapping)
+        write_cache(key, value, self._views(layer, kv_cache), slot_mapping)
 
     def forward(
         self,
-        layer: AttentionLayer,
+        layer: Any,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
@@ -72,18 +85,29 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if output_scale is not None or output_block_scale is not None:
-            refuse("fused quantisation of the output")
+        if output_block_scale is not None:
+            refuse("output that is quantised by blocks", stock_backend=None)
         if attn_metadata is None:  # vLLM is profiling memory, and there is no cache yet.
-            self.reservation.hold(cast(Attention, layer), query.device)
+            self.memory.reserve(query.device)
             return output.zero_()
-        attn_metadata.attention.run(query, _views_of(kv_cache), output, self.scale)
+        if query.dtype != layer.dtype:  # A few drafters quantise their queries whatever the backend asks for.
+            query = query.to(layer.dtype).mul_(layer._q_scale)
+        attn_metadata.attention_by_layer[layer.layer_name].run(
+            query,
+            KVCache.from_ragged(key, value) if self._is_encoder else self._views(layer, kv_cache),
+            output,
+            self.scale,
+            soft_cap=self.soft_cap,
+            alibi_slopes=self.alibi_slopes,
+            alibi_sqrt=self.alibi_sqrt,
+            sinks=self.sinks,
+            output_scale=output_scale,
+        )
         return output
 
-
-def _views_of(kv_cache: torch.Tensor) -> KVCache:
-    """Splits a layer's cache once. The views live on the tensor, so they go when vLLM drops or replaces it."""
-    attributes = vars(kv_cache)
-    if "paged_prefill_views" not in attributes:
-        attributes["paged_prefill_views"] = KVCache.from_packed(kv_cache.detach())  # Detached: no reference cycle.
-    return attributes["paged_prefill_views"]
+    def _views(self, layer: Attention, kv_cache: torch.Tensor) -> KVCache:
+        """Splits a layer's cache once. The views live on the tensor, so they go when vLLM drops or replaces it."""
+        views = vars(kv_cache)
+        if layer.layer_name not in views:  # Detached, or they would keep the tensor alive.
+            views[layer.layer_name] = views_of(kv_cache.detach(), owner_of(layer, self._config))
+        return views[layer.layer_name]

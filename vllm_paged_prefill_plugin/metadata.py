@@ -6,15 +6,15 @@ import torch
 from vllm.v1.attention.backend import AttentionMetadata
 
 from paged_prefill import PagedAttention
+from vllm_paged_prefill_plugin.context_parallel import ContextParallel
 
 
 @dataclass  # Neither frozen nor slotted: vLLM's wrappers subclass it and attach attributes.
 class PagedPrefillMetadata(AttentionMetadata):
-    attention: PagedAttention
+    attention_by_layer: dict[str, PagedAttention | ContextParallel]
     query_start_loc: torch.Tensor
     seq_lens: torch.Tensor
     block_table: torch.Tensor
-
-    def plan(self) -> None:
-        """Plans the step from what the tensors hold when the device gets to it."""
-        self.attention.plan(self.query_start_loc, self.seq_lens, self.block_table)
+    causal: bool | torch.Tensor
+    spans: torch.Tensor | None
+    prefix_lens: torch.Tensor

@@ -2,21 +2,12 @@
 
 from typing import NoReturn
 
-from vllm.model_executor.layers.attention import (
-    Attention,
-    ChunkedLocalAttention,
-    PrefillPrefixLMAttention,
-    StaticSinkAttention,
-)
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, CrossAttention, StaticSinkAttention
 
 from vllm_paged_prefill_plugin import BACKEND_NAME
 
-# These wrap the selected backend's builder and rewrite each batch, unseen by selection and by the impl.
-UNSUPPORTED_LAYERS = {
-    ChunkedLocalAttention: "chunked local attention",
-    PrefillPrefixLMAttention: "non-causal attention",
-    StaticSinkAttention: "static attention sinks",
-}
+# vLLM rewrites the batches of these layers as if one rank held all their keys.
+UNSHARDABLE_LAYERS = {ChunkedLocalAttention: "chunked local attention", CrossAttention: "cross-attention"}
 
 
 def advice(stock_backend: str | None) -> str:
@@ -30,8 +21,10 @@ def refuse(feature: str, stock_backend: str | None = "TRITON_ATTN") -> NoReturn:
 
 
 def check_layer(layer: Attention) -> None:
-    for layer_type, feature in UNSUPPORTED_LAYERS.items():
-        if isinstance(layer, layer_type):
-            refuse(feature)
-    if layer.head_size_v != layer.head_size:
+    if isinstance(layer, StaticSinkAttention):
+        refuse("static attention sinks")
+    if not layer.attn_backend.supports_head_size_v(layer.head_size, layer.head_size_v):
         refuse(f"keys of size {layer.head_size} with values of size {layer.head_size_v}", "TRITON_ATTN_DIFFKV")
+    for layer_type, feature in UNSHARDABLE_LAYERS.items():
+        if isinstance(layer, layer_type) and layer.impl.dcp_world_size > 1:
+            refuse(f"{feature} with decode context parallelism", stock_backend=None)

@@ -2,7 +2,8 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from vllm import envs
 from vllm.config import VllmConfig
 
 SECTION = "paged_prefill"
@@ -13,6 +14,13 @@ class Settings(BaseModel):
 
     kernel: Literal["auto", "hopper", "portable"] = "auto"
     share_prefixes: bool = True
+
+    @field_validator("share_prefixes")  # Runs only on a value that the user gave.
+    @classmethod
+    def _keep_batch_invariance(cls, share_prefixes: bool) -> bool:
+        if share_prefixes and envs.VLLM_BATCH_INVARIANT:
+            raise ValueError("sharing makes a result depend on its batch, which VLLM_BATCH_INVARIANT forbids")
+        return share_prefixes
 
     @classmethod
     def from_config(cls, config: VllmConfig) -> Self:

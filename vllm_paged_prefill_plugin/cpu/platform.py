@@ -26,7 +26,7 @@ class InterpreterPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # OpenMP's threads do not survive a fork.
         vllm_config.scheduler_config.async_scheduling = False
         parallel, cache = vllm_config.parallel_config, vllm_config.cache_config
         parallel.disable_custom_all_reduce = True
