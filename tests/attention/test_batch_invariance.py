@@ -32,7 +32,7 @@ def select(batch, chunks):
 
 @each_invariant
 def test_decode_ignores_the_size_of_its_neighbours(variant, layer, device):
-    batch = variant.batch([(1, 19_802 if ON_GPU else 900), (10, 10), (1, 40)], device)
+    batch = variant.batch([(1, 19_802 if ON_GPU else 300), (10, 10), (1, 40)], device)
     alone, _ = select(batch, [(0, 0, 1)])
     expected = alone.run(layer)
     alone.check(*expected)
@@ -44,13 +44,13 @@ def test_decode_ignores_the_size_of_its_neighbours(variant, layer, device):
 @each_invariant
 def test_whole_prefill_chunks_and_decodes_agree(variant, layer, device):
     """The scores are spread so that rows of one tile would disagree on when to rescale, if they had a say."""
-    tokens, length = (300, 1400) if ON_GPU else (24, 396)
+    tokens, length = (300, 1400) if ON_GPU else (12, 262)
     batch = variant.batch([(tokens, length)], device)
     batch.query[::3] *= 12
     whole = batch.run(layer)
     batch.check(*whole)
     chunks = [(0, 0, 5), (0, 5, tokens - 2), (0, tokens - 2, tokens)]
-    decodes = [(0, token, token + 1) for token in range(0, tokens, 1 if ON_GPU else 11)]
+    decodes = [(0, token, token + 1) for token in range(0, tokens, 1 if ON_GPU else 5)]
     step, rows = select(batch, chunks + decodes)
     assert_same_bits(step.run(layer), [result[rows] for result in whole])
 

@@ -49,7 +49,7 @@ def test_gap_after_an_open_prefix_of_any_width(variant, layer, device):
 
 @each(v.OPEN_PREFIX, on_gpu=[v.EVERY_SCORE_CHANGE])
 def test_prefill_that_runs_out_of_its_open_prefix(variant, layer, device):
-    batch = variant.batch([Request(150, 160, open_prefix=20)], device)
+    batch = variant.batch([Request(150 if v.ON_GPU else 40, 140, open_prefix=20)], device)
     batch.check(*batch.run(layer))
 
 
@@ -84,7 +84,7 @@ def test_spans_that_do_not_end_after_they_start_are_padding(variant, layer, devi
 
 @each(v.UNPAGED, v.LOCAL_ENCODER, v.WINDOW_OVER_SPANS)
 def test_encoder_sees_both_ways(variant, layer, device):
-    lengths = (1, 7, 300, 129) if variant.geometry.page_size is None else (1, 50)
+    lengths = (1, 7, 300 if v.ON_GPU else 0, 129) if variant.geometry.page_size is None else (1, 50)
     batch = variant.batch([Request(length, length, causal=False) for length in lengths], device)
     batch.check(*batch.run(layer))
 

@@ -80,7 +80,7 @@ def test_layers_that_differ_in_their_score_changes_share_a_plan(variant, layer, 
 def long_requests(variant):
     """One narrow and one wide, with eight tiles of 128 keys in each piece on a GPU."""
     length = 1024 * (variant.splits or 1) if v.ON_GPU else 900
-    return [(1, length), (variant.queries_for(140 if v.ON_GPU else 20), length)]
+    return [(1, length), (variant.queries_for(v.WIDE_ROWS), length)]
 
 
 @each(v.PAGES_OF_544, v.INT8_TOKENS, on_gpu=VARIANTS)

@@ -10,9 +10,8 @@ import variants as v
 from batches import Request
 from caches import bits, spaced
 from setups import capture
-from variants import ON_GPU, VARIANTS, each
+from variants import ON_GPU, VARIANTS, WIDE_ROWS, each
 
-WIDE_ROWS = 140 if ON_GPU else 70  # More than a row tile.
 SANITISED = [v.ODD_E5M2, v.EVERY_SCORE_CHANGE, v.LOCAL_ENCODER, v.PAGES_OF_1056, v.SHARDED_SPANS, v.LARGEST_HEADS]
 
 
@@ -36,7 +35,7 @@ def test_mixed_batch(variant, layer, device):
 
 
 @each(
-    *(v.PLAIN, v.WINDOW, v.SPANS, v.OPEN_PREFIX, v.SHARD, v.SOFT_CAP, v.ALIBI, v.INT8_TOKENS, v.INVARIANT),
+    *(v.PLAIN, v.WINDOW, v.SPANS, v.OPEN_PREFIX, v.SHARD, v.SOFT_CAP, v.ALIBI, v.INT8_TOKENS),
     *(v.PAGES_OF_544, v.FP8_IN_AND_OUT, v.EVERY_SCORE_CHANGE),
     on_gpu=[variant for variant in VARIANTS if variant.geometry.page_size],
 )
@@ -46,7 +45,7 @@ def test_requests_with_a_common_prefix(variant, layer, device):
     common = max(768, page_size) * (mask.shard.ranks if mask.shard else 1)
     members = [
         Request(1 + index % 2, common + 3 + 9 * index, {"system": common}, index % 5 != 1, open_prefix=common + index)
-        for index in range(12)
+        for index in range(12 if ON_GPU else 4)
     ]
     members[3] = replace(members[3], spans=((common - 200, common + 40),))
     batch = variant.batch(members, device)

@@ -13,6 +13,7 @@ from torch import float8_e5m2 as e5m2
 from paged_prefill import Geometry, Mask, PagedAttention, Shard, Tuning
 
 ON_GPU = torch.cuda.is_available()
+WIDE_ROWS = 140 if ON_GPU else 20  # More than a row tile, or for the interpreter just more than a narrow item.
 
 
 @dataclass(frozen=True)

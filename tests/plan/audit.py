@@ -1,4 +1,4 @@
-"""Expands a plan as the kernels would, and holds it against the definition of causal attention over pages."""
+"""Expands a plan as the kernels would, and holds it against the reference's dense masks and the block table."""
 
 import numpy as np
 import torch
@@ -8,14 +8,17 @@ from numpy.testing import assert_array_equal
 from planning import DEVICE
 
 from paged_prefill.core.jobs import _job_at
+from paged_prefill.tiling import UNPAGED
 
 TICKETS_AT_ONCE = tl.constexpr(4096)
 
 
 def audit(planned):
     """Asserts everything that makes a plan correct, and returns it."""
-    _check_items(planned)
-    _check_pairs(planned)
+    visible = planned.visibility()
+    _check_rows(planned)
+    _check_loads(planned, visible)
+    _check_pairs(planned, visible)
     _check_results(planned)
     _check_tickets(planned)
     return planned
@@ -27,19 +30,16 @@ def _take(array, indices):
     return array[indices]
 
 
-def _check_items(planned):
-    """Each item is a shape that the kernels take, and loads the very slots that each of its requests holds there."""
-    tiling, work, owners = planned.tiling, planned.tables.work, planned.owners
+def _check_rows(planned):
     for item in planned.items:
-        assert 0 < item.rows <= tiling.rows
-        assert (_take(work.rows.query_row, item.first_row + np.arange(item.rows, tiling.rows)) == -1).all()
-        assert 0 <= item.unmasked_steps * tiling.keys <= item["keys"]
-        loaded = np.arange(item["keys"])
-        slots = _take(work.offsets, item.first_offset + loaded // tiling.run) + loaded % tiling.run
-        columns, rows_in_page = np.divmod(item.first_key + loaded, tiling.page_size)
-        for request in np.unique(_take(owners, planned.query_rows(item))):
-            assert item.first_key + item["keys"] <= planned.lengths[request]
-            assert_array_equal(slots, _take(planned.block_table[request], columns) * tiling.page_size + rows_in_page)
+        assert 0 < item.rows <= planned.tiling.rows
+        assert item.steps > 0
+        padding = item.first_row + np.arange(item.rows, planned.tiling.rows)
+        assert (_take(planned.tables.work.rows.query_row, padding) == -1).all()
+    _, rows = _expand(planned)
+    owners = _take(planned.owners, rows.query_row)
+    tokens_to_the_end = planned.queries.cumsum()[owners] - rows.query_row // planned.tiling.group
+    assert_array_equal(rows.position, planned.lengths[owners] - tokens_to_the_end)
 
 
 def _expand(planned):
@@ -49,23 +49,52 @@ def _expand(planned):
     return np.repeat(items, items.rows), type(rows)(*(_take(column, places) for column in rows))
 
 
-def _check_pairs(planned):
-    """The ranges of keys that a row attends to, laid end to end, are exactly the keys that it may see."""
-    items, rows = _expand(planned)
-    unmasked_end = items.first_key + items.unmasked_steps * planned.tiling.keys
-    # A mask is all that hides the zeros that pad an item's last key tile.
-    padded_end = items.first_key + np.maximum(-(-items["keys"] // planned.tiling.keys), 1) * planned.tiling.keys
-    ends = np.maximum(np.minimum(padded_end, rows.visible_end), unmasked_end)
-    assert (ends <= items.first_key + items["keys"]).all()
+def _check_loads(planned, visible):
+    """An item loads only keys that some row of each of its requests sees, and from the slots where they lie."""
+    tiling, seen = planned.tiling, [matrix.any(0) for matrix in visible]
+    for item in planned.items:
+        keys = planned.loaded_keys(item)
+        slots = _take(planned.tables.work.offsets, item.first_offset + keys // tiling.run) + keys % tiling.run
+        for request in np.unique(planned.owners[planned.query_rows(item)]):
+            assert _take(seen[request], keys).all(), f"request {request} loads a key that none of its rows sees"
+            pages, (columns, rows) = planned.block_table[request], np.divmod(keys, tiling.page_size)
+            assert_array_equal(slots, pages[columns] * (1 if tiling.page_size == UNPAGED else tiling.page_size) + rows)
 
-    reached = np.zeros(len(planned.owners), int)
-    for first, end, row in sorted(zip(items.first_key, ends, rows.query_row, strict=True)):
-        if end > first:
-            assert first == reached[row], f"row {row} has seen {reached[row]} keys, and goes on at key {first}"
-            reached[row] = end
-    requests = zip(planned.queries, planned.lengths, strict=True)
-    visible = [max(length - later, 0) for queries, length in requests for later in reversed(range(queries))]
-    assert_array_equal(reached, np.repeat(visible, planned.tiling.group))
+
+def _attended(planned, item):
+    """[row, step]: the start and end of the keys that get a weight. A step without a mask gives one to all of its."""
+    steps, table, places = planned.steps(item), planned.tables.work.rows, item.first_row + np.arange(item.rows)[:, None]
+    starts = np.where(steps.in_prefix | (not planned.tiling.windowed), 0, table.visible_start[places])
+    ends = table.visible_end[places]
+    if planned.tiling.open_prefix:
+        ends = np.minimum(ends, steps.live_end)
+    tile_end = steps.first_key + planned.tiling.keys
+    starts = np.where(steps.masked, np.maximum(starts, steps.first_key), steps.first_key)
+    ends = np.where(steps.masked, np.minimum(ends, tile_end), tile_end)
+
+    weighed = starts < ends
+    assert ((steps.live_start <= starts) & (ends <= steps.live_end))[weighed].all(), "a weight for a key not loaded"
+    assert weighed.any(0).all() or (item.steps == 1 and item.piece <= 0), "a step in which no row sees a key"
+    return starts, ends
+
+
+def _check_pairs(planned, visible):
+    """Each row attends once to each key that it sees, and to no other: the count changes where visibility does."""
+    group, first_rows = planned.tiling.group, (planned.queries.cumsum() - planned.queries) * planned.tiling.group
+    changes = [np.zeros((len(matrix) * group, matrix.shape[1] + 1), np.int8) for matrix in visible]
+    for item in planned.items:
+        starts, ends = _attended(planned, item)
+        rows = np.broadcast_to(planned.query_rows(item)[:, None], starts.shape)
+        owners = planned.owners[rows]
+        for request in np.unique(owners[:, 0]):
+            chosen = (owners == request) & (starts < ends)
+            np.add.at(changes[request], (rows[chosen] - first_rows[request], starts[chosen]), 1)
+            np.add.at(changes[request], (rows[chosen] - first_rows[request], ends[chosen]), -1)
+    for request, matrix in enumerate(visible):
+        expected = np.diff(np.pad(matrix.view(np.int8), [(0, 0), (1, 1)])).repeat(group, axis=0)
+        assert np.array_equal(changes[request], expected), (
+            f"request {request} goes wrong at (row, key) {np.argwhere(changes[request] != expected)[:4].tolist()}"
+        )
 
 
 def _check_results(planned):

@@ -1,5 +1,7 @@
 """Batches whose requests share prefixes: by design, and at random."""
 
+from dataclasses import replace
+
 from batches import Request
 
 
@@ -53,3 +55,15 @@ def random_forest(random, tiling, count):
     return [
         kind() for kind in random.choices([member, writer, stranger, idle, short_of_keys], [24, 3, 3, 2, 1], k=count)
     ]
+
+
+def with_random_rules(random, request):
+    """Spans near the new tokens, which may overlap, be padding or run past the end, and any open prefix."""
+
+    def span():
+        first = max(request.length - random.randint(0, request.queries + random.choice([0, 40, 700])), 0)
+        return first, first + random.choice([0, 1, random.randint(2, 40), random.randint(40, 900)])
+
+    spans = tuple(span() for _ in range(random.randint(0, 3)))
+    open_prefix = random.choice([0, random.randint(0, request.length + 9), *[sum(request.prefix.values())] * 3])
+    return replace(request, causal=random.random() < 0.7, spans=spans, open_prefix=open_prefix)

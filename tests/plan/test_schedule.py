@@ -30,9 +30,8 @@ def test_a_plain_long_prefill_is_not_split_and_starts_with_its_longest_tiles():
     tiling = tiling_of("hopper-8-heads-page128")
     planned = audit(plan(tiling, [Request(4096, 4096)]))
     assert planned.tables.counts.merges[0] == 0
-    steps = -(-planned.items["keys"] // tiling.keys)
-    assert (np.diff(steps) <= 0).all()
-    assert (steps - planned.items.unmasked_steps <= 2).all(), "only the diagonal needs a mask"
+    assert (np.diff(planned.items.steps) <= 0).all()
+    assert all(planned.steps(item).masked.sum() <= 2 for item in planned.items), "only the diagonal needs a mask"
 
 
 def test_pieces_that_read_the_same_keys_are_queued_together():
@@ -53,7 +52,7 @@ def test_each_node_of_a_tree_is_read_once(setup):
     planned = audit(plan(tiling_of(setup), requests))
     assert planned.held == sum(request.length for request in requests)
     assert planned.spared == 5 * 4096 + 2 * 2 * 2048
-    assert planned.items["keys"].sum() == planned.held - planned.spared
+    assert planned.keys_read == planned.held - planned.spared
 
 
 def test_strangers_ahead_in_the_batch_take_no_scratch_from_a_group(monkeypatch):
@@ -75,7 +74,7 @@ def test_requests_that_fill_their_own_tiles_are_not_stacked():
 def test_sharing_off_shares_nothing():
     planned = audit(plan(tiling_of("hopper"), [below(segments(8192))] * 6, share_prefixes=False))
     assert planned.spared == 0
-    assert planned.items["keys"].sum() == planned.held
+    assert planned.keys_read == planned.held
 
 
 @triton.jit
