@@ -108,8 +108,6 @@ class PagedPrefillBackend(AttentionBackend):
         use_mm_prefix: bool,
         device_capability: DeviceCapability,
     ) -> str | None:
-        if kv_cache_dtype in ("float16", "bfloat16") and getattr(torch, kv_cache_dtype) != dtype:
-            return f"a {kv_cache_dtype} KV cache in a {dtype} model not supported"
         if QUANTISED_DTYPES.get(kv_cache_dtype or "auto") == torch.float8_e4m3fn and device_capability.to_int() < 89:
             return f"a {kv_cache_dtype} KV cache not supported below sm_89, though fp8_e5m2 is"
         return None

@@ -36,13 +36,11 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
         kv_sharing_target_layer_name: str | None = None,  # vLLM binds the target's cache and skips the write.
         sinks: torch.Tensor | None = None,
         use_alibi_sqrt: bool = False,
-        chunk_lookback: int = -1,
+        chunk_lookback: int = -1,  # vLLM refuses any other value, for every backend but TRITON_ATTN.
         **unknown: Any,
     ) -> None:
         if unknown:
             refuse(f"the attention options {', '.join(unknown)}", stock_backend=None)
-        if chunk_lookback >= 0:
-            refuse("chunked attention that looks back")
         if alibi_slopes is not None and self.dcp_world_size > 1:
             refuse("ALiBi with decode context parallelism", stock_backend=None)
 

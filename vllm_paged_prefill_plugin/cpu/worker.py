@@ -3,6 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from vllm.v1.attention.ops.dcp import CorrectAttnCPOutKernel
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -10,6 +11,8 @@ from vllm.v1.worker.worker_base import CompilationTimes
 class InterpreterWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super(CPUWorker, self).__init__(*args, **kwargs)  # CPUWorker's own binds memory with a compiled operator.
+        # The combine of decode context parallelism counts these, and an interpreted kernel lists none.
+        CorrectAttnCPOutKernel.kernel.constexprs = ()
 
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
