@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 from paged_prefill import Geometry, KVCache, Limits, Mask, PagedAttention, Shard
+from vllm_paged_prefill_plugin.refusals import refuse
 from vllm_paged_prefill_plugin.settings import Settings
 
 QUANTISED_DTYPES = {
@@ -113,6 +114,8 @@ def _mask_of(layer: Attention, limits: Limits, config: VllmConfig) -> Mask:
     if window is not None and not 0 < window < limits.context:
         window = None  # It hides nothing, and the kernels are faster without it.
     spans = decoder and model.is_mm_prefix_lm and layer.use_mm_prefix
+    if spans and rswa_window:
+        refuse("R-SWA together with bidirectional image spans")
     ranks, interleave = _ranks_of(layer), config.parallel_config.cp_kv_cache_interleave_size
     return Mask(
         window=window,

@@ -62,6 +62,11 @@ def test_layers(on_cpu, tiny_llama, options, message):
         on_cpu("offline.start_layer", tiny_llama, **options)
 
 
+def test_reference_sliding_window_with_image_spans(on_cpu, tiny_llama):
+    with pytest.raises(ValueError, match="R-SWA together with bidirectional image spans" + USE_TRITON):
+        on_cpu("layer_rig.Group", tiny_llama, [{}], architecture={"rswa_window": 8, "is_mm_prefix_lm": True})
+
+
 def test_mla(on_cpu, tiny_llama):
     with pytest.raises(ValueError, match=r"MLA not supported.*Use --attention-backend TRITON_MLA\."):
         on_cpu("offline.select_for_mla", tiny_llama)
