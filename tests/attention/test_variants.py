@@ -52,7 +52,7 @@ def test_requests_with_a_common_prefix(variant, layer, device):
     batch.check(*batch.run(layer))
     if variant.batch_invariant or not any(member.visibility(mask)[:, 0].all() for member in members):
         assert layer.reads[1] == 0
-    elif not ON_GPU or page_size <= 128:  # Whether one large page pays to share depends on the number of workers.
+    else:
         assert layer.reads[1] > 0
 
 
