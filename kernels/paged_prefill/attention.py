@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,8 @@ class PagedAttention:
     correctly after any later `plan` whose tokens fit the captured tensors. Use an instance from one stream at a time.
 
     With `batch_invariant`, a row's bits depend only on its query and the keys that it sees. Keys are then never split
-    or shared. `scratch` is a uint8 tensor of `scratch_bytes` for partial results. They live only within `run`, so the
+    or shared. `fp8_queries` rounds queries to fp8 for a cache in fp8, which is faster and loses accuracy.
+    `scratch` is a uint8 tensor of `scratch_bytes` for partial results. They live only within `run`, so the
     instances on one stream may all use the same.
     """
 
@@ -50,10 +52,12 @@ class PagedAttention:
         *,
         mask: Mask = NO_RULES,
         batch_invariant: bool = False,
+        fp8_queries: bool = False,
         scratch: torch.Tensor | None = None,
     ) -> None:
         self.geometry, self.limits, self.mask = geometry, limits, mask
-        self.tiling = tiling = choose_tiling(geometry, torch.device(device), kernel, tuning, mask, batch_invariant)
+        tiling = choose_tiling(geometry, torch.device(device), kernel, tuning, mask, batch_invariant, fp8_queries)
+        self.tiling = tiling
         self.kernel = tiling.kernel
         capacity = Capacity.of(tiling, limits, share_prefixes)
         lent = 0 if scratch is None else scratch_bytes(tiling, limits, capacity)
@@ -73,10 +77,10 @@ class PagedAttention:
     @staticmethod
     def bytes_needed(
         geometry: Geometry, limits: Limits, device: torch.device | str, kernel: str = "auto",
-        share_prefixes: bool = True, *, batch_invariant: bool = False,
+        share_prefixes: bool = True, *, mask: Mask = NO_RULES, batch_invariant: bool = False,
     ) -> int:  # fmt: skip
         """The size of `buffers`, scratch included, without allocating them."""
-        tiling = choose_tiling(geometry, torch.device(device), kernel, NO_OVERRIDES, NO_RULES, batch_invariant)
+        tiling = choose_tiling(geometry, torch.device(device), kernel, NO_OVERRIDES, mask, batch_invariant)
         return plan_bytes(tiling, limits, Capacity.of(tiling, limits, share_prefixes))
 
     @staticmethod
@@ -161,14 +165,16 @@ class PagedAttention:
         launch.merge(merge_programs(tokens, self.tiling), *results)
 
     def _make_launchers(self, layer: Layer) -> Launchers:
-        plan, tiling = self.tables, self.tiling
+        if self.tiling.fp8_queries and layer.token_scales is not None:
+            raise ValueError("fp8_queries needs scales for the whole cache or for each head, not for each token")
+        plan, tiling = self.tables, replace(self.tiling, forced_splits=0)  # Only the planner reads that.
         merge_arguments = merge, plan.counts, plan.merges, plan.work.partials, plan.work.queues, tiling
         if self.kernel == "portable":
             attend = Launcher(portable.portable_attention, plan.work, tiling, **portable.LAUNCH_OPTIONS)
             return Launchers(KVCache.pointer_arguments, attend, Launcher(*merge_arguments))
         from paged_prefill.hopper.kernel import prepare  # Gluon cannot be imported under the interpreter.
 
-        attention = prepare(plan.work, tiling, self.geometry.cache_dtype, layer)
+        attention = prepare(plan.work, tiling, self.geometry, layer)
         return Launchers(*attention, Launcher(*merge_arguments, launch_pdl=True))
 
     def _check_rules(

@@ -7,7 +7,8 @@ import torch
 LARGEST_HEAD = 512
 HEAD_SIZES = (*range(32, 257, 8), LARGEST_HEAD)
 DTYPES = (torch.bfloat16, torch.float16)
-QUANTISED_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+QUANTISED_DTYPES = (*FP8_DTYPES, torch.int8)
 PAGE_MULTIPLE = 16
 
 # The planner ranks row tiles by comparing all pairs, which stays small beside attention up to these sizes.

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 
 from paged_prefill.checks import check_device, check_fp8
-from paged_prefill.geometry import LARGEST_HEAD, Geometry
+from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, Geometry
 from paged_prefill.launch import cuda_architecture
 from paged_prefill.mask import NO_RULES, Mask
 
 KERNELS = ("auto", "hopper", "portable")
 WARPGROUPS, WARPGROUP_ROWS = 2, 64
 MOST_SPLITS = 64
+SHORT_WINDOW = 256
+"""Up to here most of a long key tile would be masked. With a window of 128, short ones are a fifth faster."""
 UNPAGED = 1 << 30
 """Keys that are not paged count as lying in one page of this size."""
 
@@ -57,6 +59,7 @@ class Tiling:
     windowed: bool
     open_prefix: bool
     batch_invariant: bool
+    fp8_queries: bool
     experiment: tuple = ()
 
     def __getattr__(self, name):
@@ -72,6 +75,7 @@ def choose_tiling(
     tuning: Tuning,
     mask: Mask = NO_RULES,
     batch_invariant: bool = False,
+    fp8_queries: bool = False,
 ) -> Tiling:
     if kernel not in KERNELS:
         raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
@@ -82,6 +86,10 @@ def choose_tiling(
         raise ValueError("kernel 'hopper' needs an sm_90 GPU (H100 or H200); 'portable' runs anywhere")
     if batch_invariant and (tuning.splits or 1) > 1:
         raise ValueError("batch_invariant never splits a row's keys, so tuning.splits must be 1 or None")
+    if fp8_queries:
+        check_fp8(torch.float8_e4m3fn)
+        if geometry.cache_dtype not in FP8_DTYPES:
+            raise ValueError(f"fp8_queries needs a cache in fp8, not in {geometry.cache_dtype}")
 
     largest = max(geometry.head_size, geometry.value_size)
     keys = 128 if largest <= 128 else 32 if largest == LARGEST_HEAD else 64
@@ -94,6 +102,8 @@ def choose_tiling(
             keys = 128
     else:
         kernel, rows, narrow_rows, workers_per_processor = "portable", 32 if largest == LARGEST_HEAD else 64, 16, 2
+    if mask.window is not None and mask.window <= SHORT_WINDOW and not mask.open_prefix:
+        keys = min(keys, 64)
     # The interpreter runs programs one after another, so more of them only cost time.
     processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
     page_size = geometry.page_size or UNPAGED
@@ -113,5 +123,6 @@ def choose_tiling(
         windowed=mask.window is not None,
         open_prefix=mask.open_prefix,
         batch_invariant=batch_invariant,
+        fp8_queries=fp8_queries or bool(dict(tuning.experiment).get('q1')),
         experiment=tuning.experiment,
     )

@@ -47,13 +47,16 @@ def head_scale(scales: tl.tuple, kv_head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scoring_of(layer: Layer, query_rows: tl.tensor, kv_head: tl.tensor, T: tl.constexpr) -> Scoring:
+def scoring_of(
+    layer: Layer, query_rows: tl.tensor, kv_head: tl.tensor, query_scales: tl.tensor, T: tl.constexpr
+) -> Scoring:
     scale = tl.cast(layer.scale, tl.float32)
     if layer.head_scales is not None:
         scale *= head_scale(layer.head_scales[0], kv_head)
-    cap_scale, slopes = scale, scale
+    scale *= query_scales
+    cap_scale, slopes = (query_rows * 0).to(tl.float32) + scale, scale
     if layer.soft_cap is not None:
-        cap_scale, scale = scale / layer.soft_cap, tl.cast(layer.soft_cap, tl.float32)
+        cap_scale, scale = cap_scale / layer.soft_cap, tl.cast(layer.soft_cap, tl.float32)
     if layer.slopes is not None:
         slopes = tl.load(layer.slopes + query_heads(query_rows, kv_head, T)) / scale
     if layer.root_slopes is not None:
@@ -67,7 +70,7 @@ def change_scores(
 ) -> tl.tensor:
     """The scores are those of the keys `origin + columns`."""
     if layer.soft_cap is not None:
-        scores = tanh(scores * scoring.cap_scale)
+        scores = tanh(scores * scoring.cap_scale[:, None])
     distances = (positions[:, None] - origin).to(tl.float32) - columns.to(tl.float32)
     if layer.slopes is not None:
         scores -= distances * scoring.slopes[:, None]

@@ -14,17 +14,20 @@ from paged_prefill.launch import entry_point
 from paged_prefill.plan.tables import Counts, Merges, Partials, Queues
 from paged_prefill.tiling import Tiling
 
-# The merge is bound by latency, so a program keeps this many partial rows in flight:
-# many parts of a few rows, or a few parts of many.
-IN_FLIGHT = tl.constexpr(64)
 MOST_PARTS_AT_ONCE = tl.constexpr(16)
 RESIDENT_PROGRAMS = 3
 """For each worker. On Hopper no more fit on a multiprocessor, and the rest would start only as these ended."""
 
 
+@triton.constexpr_function
+def _rows_in_flight(tiling: Tiling) -> int:
+    """The merge is bound by latency, so a program loads many parts of a few rows at once, or a few parts of many."""
+    return 64 if tiling.value_size <= 128 else 32 if tiling.value_size <= 256 else 16
+
+
 def merge_programs(tokens: int, tiling: Tiling) -> int:
     rows = tokens * tiling.group * tiling.kv_heads
-    return min(RESIDENT_PROGRAMS * tiling.workers, rows * MOST_PARTS_AT_ONCE.value // IN_FLIGHT.value + 1)
+    return min(RESIDENT_PROGRAMS * tiling.workers, rows * MOST_PARTS_AT_ONCE.value // _rows_in_flight.fn(tiling) + 1)
 
 
 @triton.jit
@@ -32,7 +35,7 @@ def _merge_rows(
     output: HeadsView, layer: Layer, counts: Counts, merges: Merges, partials: Partials,
     PARTS: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
-    ROWS: tl.constexpr = IN_FLIGHT // PARTS
+    ROWS: tl.constexpr = _rows_in_flight(T) // PARTS
     merged, tokens = tl.load(counts.merges), tl.load(counts.tokens)
     end = (merged + tl.maximum(output.tokens - tokens, 0) * T.group) * T.kv_heads
     channels, in_head = channels_of(T.value_size)

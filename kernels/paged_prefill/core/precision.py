@@ -68,17 +68,31 @@ def _as_float32(stored: tl.tensor) -> tl.tensor:
         bits = stored.to(tl.uint8, bitcast=True).to(tl.uint32)
         tiny = (bits >> 7 << 31 | (bits & 0x7F) << (23 - DTYPE.fp_mantissa_width)).to(tl.float32, bitcast=True)
         wide = tl.where(bits & 0x7F == 0x7F, float("nan"), tiny * 2.0 ** (127 - DTYPE.exponent_bias))
+    elif stored.dtype.is_int8():
+        # Placed in the low bits of 2**23, which is much quicker than the GPU's conversion of integers.
+        biased = stored.to(tl.uint8, bitcast=True).to(tl.uint32) ^ 0x4B000080
+        wide = biased.to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
         wide = stored.to(tl.float32)
     return wide
 
 
 @triton.jit
+def fp8_scales(peaks: tl.tensor) -> tl.tensor:
+    """The powers of two that bring rows with these largest magnitudes to between 128 and 256."""
+    bits = tl.maximum(peaks.to(tl.float32), 2.0**-64).to(tl.int32, bitcast=True)
+    return (bits & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-7
+
+
+@triton.jit
 def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
     if INTERPRETED:
-        # The interpreter multiplies bfloat16 as if it were an integer.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, addend)
+        # It multiplies bfloat16 as if it were an integer, and sums float32 in an order that depends on the row.
+        exact = tl.dot(left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64), out_dtype=tl.float64)
+        result = (exact if addend is None else exact + addend).to(tl.float32)
+    else:
+        result = tl.dot(left, right, addend)
+    return result
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from paged_prefill.core.layer import LOG2_E, Layer, head_scale, query_heads, scoring_of
-from paged_prefill.core.softmax import combine, log_sum_exp, normaliser
+from paged_prefill.core.softmax import combine, exact_scale, log_sum_exp, normaliser
 from paged_prefill.plan.tables import Partials
 
 
@@ -15,11 +15,13 @@ def conclude(
 ) -> tl.tensor:  # fmt: skip
     """End the softmax of rows that have seen all their keys. Returns what turns their weighted sums into the output."""
     heads, factors = query_heads(query_rows, kv_head, T), 1.0
+    scale = scoring_of(layer, query_rows, kv_head, 1.0, T).scale
     if layer.sinks is not None:
-        sinks = tl.load(layer.sinks + heads, in_request, -float("inf")).to(tl.float32)
-        factors, top, total = combine((1.0, top, total), (0.0, sinks * LOG2_E, 1.0))
+        sinks = tl.load(layer.sinks + heads, in_request, -float("inf")).to(tl.float32) * LOG2_E
+        sinks *= exact_scale(sinks, scale) / scale
+        factors, top, total = combine((1.0, top, total), (0.0, sinks, 1.0))
     if layer.lse is not None:
-        lse = log_sum_exp(top, total, scoring_of(layer, query_rows, kv_head, T).scale)
+        lse = log_sum_exp(top, total, scale)
         tl.store(layer.lse + (query_rows // T.group).to(tl.int64) * (T.kv_heads * T.group) + heads, lse, stored)
     factors = normaliser(total) * factors
     if layer.head_scales is not None:

@@ -20,15 +20,19 @@ def exact_scale(exponents: tl.tensor, scale: tl.tensor) -> tl.tensor:
     exponent. That cancels in the softmax, but past HUGE it would overflow. There any two distinct float32 scores
     are already a factor 2**16 apart in weight, so the scale is raised to a power of two, which does not round.
     """
-    bits = tl.cast(tl.cast(scale, tl.float32), tl.int32, bitcast=True)
+    bits = scale.to(tl.int32, bitcast=True)
     power_of_two = tl.cast((bits + 0x7FFFFF) & 0x7F800000, tl.float32, bitcast=True)
     return tl.where(tl.abs(exponents) > HUGE, power_of_two, scale)
 
 
 @triton.jit
-def raise_top(scores: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def raise_top(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, TOLERATED: tl.constexpr = None) -> tl.tensor:
+    """With TOLERATED, a row keeps its top unless an exponent would exceed that."""
     peak = tl.max(scores, 1)
-    return tl.maximum(top, peak * exact_scale(peak * scale, scale))
+    raised = tl.maximum(top, peak * exact_scale(peak * scale, scale))
+    if TOLERATED is not None:
+        raised = tl.where(tl.fma(peak, exact_scale(top, scale), -top) > TOLERATED, raised, top)
+    return raised
 
 
 @triton.jit

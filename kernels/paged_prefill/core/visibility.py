@@ -15,6 +15,7 @@ class KeyTile(NamedTuple):
     first_key: tl.tensor
     live_start: tl.tensor
     live_end: tl.tensor
+    clear_start: tl.tensor
     masked: tl.tensor
     """Whether any row misses any of its keys."""
     in_prefix: tl.tensor
@@ -34,7 +35,16 @@ def key_tile(job: Job, step: tl.tensor, T: tl.constexpr) -> KeyTile:
     masked = first_key + T.keys > clear_end
     if T.windowed:
         masked |= first_key < clear_start
-    return KeyTile(first_key, live_start, live_end, masked, in_prefix)
+    return KeyTile(first_key, live_start, live_end, clear_start, masked, in_prefix)
+
+
+@triton.jit
+def clear_steps_before(job: Job, step: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """How many steps in a row, going back from the one before `step`, need no mask."""
+    tile, steps = key_tile(job, step - 1, T), step
+    if T.windowed:
+        steps = tl.minimum((tile.first_key - tile.clear_start) // T.keys + 1, step)
+    return tl.where(tile.masked, 0, steps)
 
 
 @triton.jit
@@ -61,14 +71,9 @@ def load_rows(table: Rows, places: tl.tensor, job: Job, T: tl.constexpr) -> Rows
 
 
 @triton.jit
-def hide_unseen(
-    scores: tl.tensor, columns: tl.tensor, origin: tl.tensor, rows: Rows, tile: KeyTile, T: tl.constexpr
-) -> tl.tensor:
-    """The scores are those of the keys `origin + columns`."""
+def visible_keys(rows: Rows, tile: KeyTile, T: tl.constexpr) -> tl.tuple:
+    """Columns of the start and the end of the keys that each row sees in this tile's part of the request."""
     starts, ends = rows.visible_start[:, None], rows.visible_end[:, None]
     if T.open_prefix:
         starts, ends = tl.where(tile.in_prefix, 0, starts), tl.minimum(ends, tile.live_end)
-    seen = columns < (ends - origin).to(columns.dtype)
-    if T.windowed:
-        seen &= columns >= (starts - origin).to(columns.dtype)
-    return tl.where(seen, scores, -float("inf"))
+    return starts, ends

@@ -42,7 +42,7 @@ def _describe(
     )
 
 
-def cache_descriptors(cache: KVCache, run: int, slabs: tuple[int, int]) -> list[TensorDescriptor]:
+def cache_descriptors(run: int, key_slab: int, value_slab: int, cache: KVCache) -> list[TensorDescriptor]:
     """For keys and for values: `[page, KV head, row, box, channel]`. A box is one slab of channels wide."""
-    views = zip(cache[:2], slabs, strict=True)
+    views = (cache.keys, key_slab), (cache.values, value_slab)
     return [_describe(view.data_ptr(), view.dtype, view.shape, view.stride(), run, slab) for view, slab in views]

@@ -30,11 +30,10 @@ def finish(
     state: State, task: Task, output: HeadsView, FIRST_CHANNEL: gl.constexpr, partials: Partials, M: gl.constexpr,
     T: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Run the job's last product, give back its buffers and store its rows."""
+    """Run the job's last product, give back its values and store its rows."""
     DTYPE: gl.constexpr = output.base.dtype.element_ty
     job, rows, rings, last_turn = task.job, task.rows, task.rings, task.last_turn
-    rings.key.release(last_turn)
-    products = start_values(state, task, last_turn, M)
+    products = start_values(state, task, last_turn)
     total = gl.convert_layout(gl.sum(state.totals + state.added, 1), state.top.type.layout, assert_trivial=True)
     destinations, exists = locate_rows(output, rows.query_row, job.kv_head, T.group)
     factors = conclude(state.top, total, rows.query_row, exists & (job.piece < 0), exists, job.kv_head, task.layer, T)

@@ -18,18 +18,23 @@ def _copy_layout(dtype: gl.dtype, size: int, width: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def gather_rows(ring: Ring, turn: gl.tensor, addresses: gl.tensor, FIRST: gl.constexpr, SIDE: gl.constexpr) -> None:
-    """Start on ROWS_AT_ONCE rows of the buffer. Address 0, and channels past the head's end, give zeros."""
+def gather_rows(
+    ring: Ring, turn: gl.tensor, first_row: gl.tensor, addresses: gl.tensor, FIRST: gl.constexpr, SIDE: gl.constexpr
+) -> None:
+    """Start on ROWS_AT_ONCE rows, from `addresses[FIRST]` on. Address 0, and channels past the head, give zeros."""
     DTYPE: gl.constexpr = ring.parts[0].dtype
-    LAYOUT: gl.constexpr = _copy_layout(DTYPE, SIDE.size, SIDE.widths[len(SIDE.parts) - 1])
+    SLAB: gl.constexpr = SIDE.loaded_slab
+    LAYOUT: gl.constexpr = _copy_layout(DTYPE, SIDE.size, SLAB)
     picked = gl.gather(addresses, FIRST + gl.arange(0, ROWS_AT_ONCE, gl.SliceLayout(1, LAYOUT)), 0)
     rows = gl.multiple_of(picked.to(gl.pointer_type(DTYPE)), 16)[:, None]
     for part in gl.static_range(len(SIDE.parts)):
-        channels = SIDE.starts[part] + gl.arange(0, SIDE.widths[part], gl.SliceLayout(0, LAYOUT))[None, :]
-        wanted = picked[:, None] != 0
-        if SIDE.starts[part] + SIDE.widths[part] > SIDE.size:
-            wanted &= channels < SIDE.size
-        async_copy.async_load(ring.buffer(turn, part).slice(FIRST, ROWS_AT_ONCE), rows + channels, wanted)
+        for slab in gl.static_range(SIDE.widths[part] // SLAB):
+            channels = SIDE.starts[part] + slab * SLAB + gl.arange(0, SLAB, gl.SliceLayout(0, LAYOUT))[None, :]
+            wanted = picked[:, None] != 0
+            if SIDE.starts[part] + (slab + 1) * SLAB > SIDE.size:
+                wanted &= channels < SIDE.size
+            destination = ring.block(turn, part, first_row // ROWS_AT_ONCE, slab, ROWS_AT_ONCE, SLAB)
+            async_copy.async_load(destination, rows + channels, wanted)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The warps that fill shared memory: one each for queries, keys and values."""
+"""The warps that fill shared memory: one for queries, and one or two for keys and values."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,11 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from triton.language.extra.cuda import gdc_wait
 
 from paged_prefill.core.jobs import Job
-from paged_prefill.core.views import CacheView, HeadsView, locate_rows, locate_slots
+from paged_prefill.core.views import HeadsView, locate_rows, locate_slots
 from paged_prefill.core.visibility import KeyTile, key_tile, locate_keys
-from paged_prefill.hopper.boxes import UNROLLED_RUNS, load_boxes
+from paged_prefill.hopper.boxes import UNROLLED_RUNS, Stream, find_runs, load_runs
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, prefetch_rows
+from paged_prefill.hopper.memory import BLOCK_ROWS
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
 from paged_prefill.plan.tables import WIDE, Work
@@ -22,52 +23,76 @@ LOOKAHEAD = gl.constexpr(2)
 
 @gluon.jit
 def _gather_tile(
-    cache: CacheView, scales: CacheView, ring: Ring, turn: gl.tensor, spare: gl.tensor, job: Job, tile: KeyTile,
-    offsets: gl.tensor, SIDE: gl.constexpr, T: gl.constexpr,
+    stream: Stream, turn: gl.tensor, job: Job, tile: KeyTile, offsets: gl.tensor, SIDE: gl.constexpr, T: gl.constexpr
+) -> None:
+    BLOCKS: gl.constexpr = T.keys // BLOCK_ROWS
+    for block in range(BLOCKS + (turn >> 31)):  # Adds 0, to stop unrolling.
+        slots, live = locate_keys(offsets, job, tile, block * BLOCK_ROWS + gl.arange(0, BLOCK_ROWS, ONE_A_LANE), T)
+        addresses = locate_slots(stream.view, slots.to(gl.uint32), job.kv_head, T.page_size).to(gl.int64)
+        for first in gl.static_range(0, BLOCK_ROWS, ROWS_AT_ONCE):
+            gather_rows(stream.ring, turn, block * BLOCK_ROWS + first, gl.where(live, addresses, 0), first, SIDE)
+    filled = stream.ring.filled.index(stream.ring.stage(turn))
+    async_copy.mbarrier_arrive(filled)
+    mbarrier.arrive(filled)
+
+
+@gluon.jit
+def _load_tile(
+    streams: gl.tuple, turn: gl.tensor, spares: gl.tuple, job: Job, step: gl.tensor, offsets: gl.tensor,
+    FIRST: gl.constexpr, SIDES: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Only the FIRST tile that a job loads can end early, unless it has an open prefix."""
+    MAY_END_EARLY: gl.constexpr = FIRST or T.open_prefix
+    GATHERS: gl.constexpr = MAY_END_EARLY and streams[0].view is not None
+    tile = key_tile(job, step, T)
+    runs = find_runs(offsets, job, tile, MAY_END_EARLY, T)
     slots, live = locate_keys(offsets, job, tile, gl.arange(0, T.keys, ONE_A_LANE), T)
-    slots = slots.to(gl.uint32)
-    addresses = gl.where(live, locate_slots(cache, slots, job.kv_head, T.page_size).to(gl.int64), 0)
-    filled = ring.reserve(turn, spare)
-    if turn == 0:
-        gdc_wait()
-    if scales is not None:
-        sources = locate_slots(scales, slots, job.kv_head, T.page_size)
-        async_copy.async_load(ring.buffer(turn, len(SIDE.parts)), sources, live)
-    for first in gl.static_range(0, T.keys, ROWS_AT_ONCE):
-        gather_rows(ring, turn, addresses, first, SIDE)
-    async_copy.mbarrier_arrive(filled, increment_count=False)
+    for side in gl.static_range(len(streams)):
+        streams[side].ring.reserve(turn, spares[side])
+    if FIRST and turn == 0:
+        gdc_wait()  # Up to here the kernel reads only the plan, and overlaps the one that writes the cache.
+    for side in gl.static_range(len(streams)):
+        if streams[side].scales is not None:
+            ring = streams[side].ring
+            sources = locate_slots(streams[side].scales, slots.to(gl.uint32), job.kv_head, T.page_size)
+            async_copy.async_load(ring.buffer(turn, len(ring.parts) - 1), sources, live)
+            async_copy.mbarrier_arrive(ring.filled.index(ring.stage(turn)))
+    if GATHERS and runs.live_end & (T.run - 1) != 0:
+        for side in gl.static_range(len(streams)):
+            _gather_tile(streams[side], turn, job, tile, offsets, SIDES[side], T)
+    else:
+        load_runs(streams, turn, job, runs, SIDES, T)
 
 
 @gluon.jit
 def load_cache(
-    cache: gl.base_value, scales: CacheView, ring: Ring, jobs: Ring, wanted: gl.shared_memory_descriptor, work: Work,
-    SIDE: gl.constexpr, T: gl.constexpr,
-) -> None:  # fmt: skip
-    """Load each job's key or value tiles, last first. One of the two loaders says when the next job is `wanted`."""
+    streams: gl.tuple, jobs: Ring, wanted: gl.shared_memory_descriptor, work: Work, SIDES: gl.constexpr, T: gl.constexpr
+) -> None:
+    """Load each job's tiles of keys, or values, or both, last first. One loader says when the next job is `wanted`."""
     # When every block streams, deep rings only lengthen memory's queues and make tiles arrive out of order.
-    ENOUGH: gl.constexpr = max(2, ENOUGH_BYTES_IN_FLIGHT // SIDE.loaded_bytes)
-    spare = gl.where(gl.load(work.queues.workers + WIDE) == 0, max(ring.filled.shape[0] - ENOUGH, 0), 0)
+    all_stream = gl.load(work.queues.workers + WIDE) == 0
+    spares: gl.tuple = ()
+    for side in gl.static_range(len(streams)):
+        # A step ends only once the next keys are in, so one loader for both needs a third buffer.
+        enough = 3 if len(streams) > 1 else max(2, ENOUGH_BYTES_IN_FLIGHT // SIDES[side].loaded_bytes)
+        spares += (gl.where(all_stream, gl.maximum(streams[side].ring.filled.shape[0] - enough, 0), 0),)
     job_turn, turn = 0, 0
     job = receive(jobs, job_turn, T)
     while job.rows > 0:
-        if not SIDE.gathered and T.keys // T.run <= UNROLLED_RUNS and T.x_loader == 0:
+        if T.keys // T.run <= UNROLLED_RUNS:
             if wanted is not None:
                 mbarrier.arrive(wanted, pred=job.steps <= LOOKAHEAD)
-            load_boxes(cache, ring, turn, spare, job, key_tile(job, job.steps - 1, T), work.offsets, True, SIDE, T)
+            _load_tile(streams, turn, spares, job, job.steps - 1, work.offsets, True, SIDES, T)
             turn += job.steps
             for step in range(job.steps - 2, -1, -1):
                 if wanted is not None:
                     mbarrier.arrive(wanted, pred=step == LOOKAHEAD - 1)
-                load_boxes(cache, ring, turn - 1 - step, spare, job, key_tile(job, step, T), work.offsets, False, SIDE, T)
+                _load_tile(streams, turn - 1 - step, spares, job, step, work.offsets, False, SIDES, T)
         else:
             for step in range(job.steps - 1, -1, -1):
                 if wanted is not None:
                     mbarrier.arrive(wanted, pred=step == gl.minimum(job.steps, LOOKAHEAD) - 1)
-                if SIDE.gathered:
-                    _gather_tile(cache, scales, ring, turn, spare, job, key_tile(job, step, T), work.offsets, SIDE, T)
-                else:
-                    load_boxes(cache, ring, turn, spare, job, key_tile(job, step, T), work.offsets, True, SIDE, T)
+                _load_tile(streams, turn, spares, job, step, work.offsets, True, SIDES, T)
                 turn += 1
         job_turn += 1
         job = receive(jobs, job_turn, T)
@@ -88,7 +113,7 @@ def load_queries(queries: HeadsView, ring: Ring, jobs: Ring, work: Work, SIDE: g
             gdc_wait()
             for start in gl.static_range(0, ROWS, ROWS_AT_ONCE):
                 if first + start < job.first_row + job.rows:
-                    gather_rows(ring, turn, addresses, start, SIDE)
+                    gather_rows(ring, turn, start, addresses, start, SIDE)
             async_copy.mbarrier_arrive(filled, increment_count=False)
             turn += 1
         job_turn += 1

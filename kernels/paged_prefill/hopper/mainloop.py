@@ -1,8 +1,8 @@
 """A warpgroup's pass over a job's key tiles, from last to first.
 
 The usual online softmax finds every tile's maximum and rescales its sums, which is a third of a step's instructions.
-In a *quick* step a row keeps its `top`, and the step only checks that the weights stayed below a limit. A tile that
-breaks the limit is taken again. Nothing is dropped or clipped either way.
+Only a *careful* step does so here. In a *quick* step a row keeps its `top`, and the step only checks that the weights
+stayed below a limit. A tile that breaks the limit is taken again with care. Nothing is dropped or clipped either way.
 """
 
 from typing import NamedTuple
@@ -14,26 +14,29 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from paged_prefill.core.jobs import Job
 from paged_prefill.core.layer import Layer, Scoring, change_scores
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
-from paged_prefill.core.visibility import KeyTile, hide_unseen, key_tile
-from paged_prefill.hopper.boxes import keys_in_boxes
+from paged_prefill.core.visibility import clear_steps_before, key_tile
+from paged_prefill.hopper.columns import NO_SHIFT, Shift, column_keys, hide_columns, seen_columns, shift_of
 from paged_prefill.hopper.memory import Rings
+from paged_prefill.hopper.query import query_operand
 from paged_prefill.hopper.registers import (
     ROWS,
     accumulator_layout,
     as_operand,
-    column_parts,
     lane_sums,
     pack_pairs,
     rows_like,
     scale_rows,
 )
+from paged_prefill.hopper.relay import pass_on, take_over
 from paged_prefill.hopper.scalars import read_scalar
 from paged_prefill.plan.tables import Rows
 
 HEAVIEST = gl.constexpr(2.0**15)
 """float16 ends at 2**16. bfloat16 could go on, but a key that outweighs all others is exact only with weight 1."""
-WARY_STEPS = gl.constexpr(8)
-"""The steps that are not quick after a tile was too heavy. They cost about as much as taking one more tile again."""
+TOLERATED_EXPONENT = gl.constexpr(15.5)
+"""If a row keeps its top up to this in careful steps too, its result does not depend on which steps were careful."""
+WARY_STEPS = gl.constexpr(16)
+"""One tile that is too heavy is chance. After each further one, this many more steps are careful from the start."""
 
 
 class Task(NamedTuple):
@@ -42,11 +45,15 @@ class Task(NamedTuple):
     job: Job
     rows: Rows
     query: gl.tuple
+    """What `take_query` keeps in registers."""
+    query_turn: gl.tensor
     scoring: Scoring
     layer: Layer
     rings: Rings
     alarm: gl.shared_memory_descriptor
     last_turn: gl.tensor
+    outlets: gl.tuple
+    """The ring through which the other warpgroup gets the weights, if it needs them."""
 
 
 class State(NamedTuple):
@@ -63,31 +70,27 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def _order_copies(M: gl.constexpr) -> None:
-    """The tensor cores read what cp.async wrote only after a fence."""
-    if M.keys.gathered and M.keys.staged == 0:
-        fence_async_shared()
-
-
-@gluon.jit
 def _start_scores(task: Task, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> gl.base_value:
-    _order_copies(M)
-    scores = gl.zeros([ROWS, T.keys], gl.float32, accumulator_layout(T.keys))
-    for part in gl.static_range(len(task.query)):
-        keys = task.rings.key.buffer(turn, part).slice(0, M.keys.parts[part], 1).permute((1, 0))
-        scores = warpgroup_mma(task.query[part], keys, scores, use_acc=part > 0, is_async=True)
+    scores = gl.zeros([ROWS, T.keys], gl.float32, accumulator_layout(T.keys, 8 if M.fp8_terms else 16))
+    # The small term goes first, since in fp8 the tensor cores drop what lies 14 bits below the sum so far.
+    for term in gl.static_range(2 if M.fp8_terms == 2 else 1):
+        for part in gl.static_range(len(M.keys.parts)):
+            query = query_operand(task.query, task.rings.query, task.query_turn, turn, part, term, M)
+            keys = task.rings.key.buffer(turn, part).slice(0, M.keys.parts[part], 1).permute((1, 0))
+            scores = warpgroup_mma(query, keys, scores, use_acc=term + part > 0, is_async=True)
     return scores
 
 
 @gluon.jit
-def start_values(state: State, task: Task, turn: gl.tensor, M: gl.constexpr) -> gl.tuple:
+def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
     """Start adding the tile's weighted values to the sums. Returns them and the operands, all to be waited for."""
     values = task.rings.value
+    if len(task.outlets) > 0:
+        pass_on(state.weights, state.added, state.top, task.outlets[0], turn)
     operands: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         operands += (as_operand(state.weights, state.sums[part], values.parts[0].dtype),)
     values.wait(turn)
-    _order_copies(M)
     sums: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         sums += (warpgroup_mma(operands[part], values.buffer(turn, part), state.sums[part], is_async=True),)
@@ -95,113 +98,135 @@ def start_values(state: State, task: Task, turn: gl.tensor, M: gl.constexpr) -> 
 
 
 @gluon.jit
-def _columns(tile: KeyTile, MAY_END_EARLY: gl.constexpr, M: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """Two numbers that add up to each column's key."""
-    if MAY_END_EARLY and not M.keys.gathered:
-        columns, origin = keys_in_boxes(tile, T)[None, :], 0
-    else:
-        fixed, of_lane = column_parts(T.keys)
-        columns, origin = fixed[None, :], tile.first_key + of_lane[None, :]
-    return columns, origin
+def _changed(scores: gl.tensor, task: Task, first_key: gl.tensor, shift: Shift, T: gl.constexpr) -> gl.tensor:
+    scores = gl.convert_layout(scores, accumulator_layout(T.keys), assert_trivial=True)
+    columns, origin = column_keys(first_key, shift, T)
+    return change_scores(scores, columns, origin, task.rows.position, task.scoring, task.layer)
 
 
 @gluon.jit
-def _rescaled(state: State, sums: gl.tuple, totals: gl.tensor, top: gl.tensor) -> gl.tuple:
-    factor = decay(state.top, top)
+def _rescaled(sums: gl.tuple, totals: gl.tensor, factors: gl.tensor) -> gl.tuple:
     scaled: gl.tuple = ()
     for part in gl.static_range(len(sums)):
-        scaled += (scale_rows(sums[part], factor),)
-    return scaled, scale_rows(totals, factor)
+        scaled += (scale_rows(sums[part], factors),)
+    return scaled, scale_rows(totals, factors)
 
 
 @gluon.jit
-def _take_alone(state: State, task: Task, step: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> State:
-    """Replace the state's tile, if any, by this one, with no other product under way."""
-    tile, scale = key_tile(task.job, step, T), task.scoring.scale
-    scores = _start_scores(task, task.last_turn - step, M, T)
-    columns, origin = _columns(tile, True, M, T)
-    if M.keys.gathered:
-        scores = warpgroup_mma_wait(0, deps=[scores])
-    else:
-        scores, columns = warpgroup_mma_wait(0, deps=[scores, columns])
-    scores = change_scores(scores, columns, origin, task.rows.position, task.scoring, task.layer)
-    scores = hide_unseen(scores, columns, origin, task.rows, tile, T)
-    top = raise_top(scores, state.top, scale)
+def _add_tile(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
+    """The sums and totals with the state's tile in them."""
+    sums = warpgroup_mma_wait(0, deps=start_values(state, task, turn))[: len(state.sums)]
+    task.rings.value.release(turn)
+    return sums, state.totals + state.added
+
+
+@gluon.jit
+def _careful_step(
+    state: State, task: Task, step: gl.tensor, follows: gl.tensor, M: gl.constexpr, T: gl.constexpr
+) -> State:
+    """Mask a tile and raise each row's top to its maximum. It `follows` the state's tile, or else replaces it."""
+    rings, turn, scale = task.rings, task.last_turn - step, task.scoring.scale
+    if M.gathers_edges and not M.keys.staged:
+        if not M.values.staged:
+            rings.value.wait(turn)
+        fence_async_shared()  # Only then do the tensor cores see what cp.async wrote.
+    scores = _start_scores(task, turn, M, T)
+    sums, totals, tile = state.sums, state.totals, key_tile(task.job, step, T)
+    shift = NO_SHIFT if M.gathers_edges else shift_of(tile, T)
+    seen = seen_columns(task.rows, tile, shift, T)
+    if follows:
+        rings.key.release(turn - 1)
+        sums, totals = _add_tile(state, task, turn - 1)
+    rings.key.wait(turn)  # Already true, but it keeps the work on `seen` under the product.
+    scores, seen = warpgroup_mma_wait(0, deps=[scores, seen])
+    scores = hide_columns(_changed(scores, task, tile.first_key, shift, T), seen)
+    top = raise_top(scores, state.top, scale, TOLERATED_EXPONENT if T.batch_invariant else None)
     weights = weigh(scores, top, exact_scale(top, scale))
-    sums, totals = _rescaled(state, state.sums, state.totals, top)
-    return State(pack_pairs(weights, task.rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top)
+    if step < task.job.steps - 1:
+        sums, totals = _rescaled(sums, totals, decay(state.top, top))
+    return State(pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top)
 
 
 @gluon.jit
-def _step(
-    state: State, task: Task, step: gl.tensor, scales: gl.tensor, QUICK: gl.constexpr, M: gl.constexpr, T: gl.constexpr
-) -> gl.tuple:
+def _quick_step(state: State, task: Task, step: gl.tensor, scales: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """Weigh the next tile while the last one's values are multiplied. Also returns whether it was too heavy."""
     PARTS: gl.constexpr = len(state.sums)
-    rings, turn, tile, top = task.rings, task.last_turn - step, key_tile(task.job, step, T), state.top
+    rings, turn = task.rings, task.last_turn - step
     scores = _start_scores(task, turn, M, T)
     # A release costs a barrier, which is free here: the second product has to wait for the first in any case.
     rings.key.release(turn - 1)
     totals = state.totals + state.added
-    products = start_values(state, task, turn - 1, M)
+    products = start_values(state, task, turn - 1)
     scores = warpgroup_mma_wait(PARTS, deps=[scores])
-    columns, origin = _columns(tile, T.open_prefix and not QUICK, M, T)
-    scores = change_scores(scores, columns, origin, task.rows.position, task.scoring, task.layer)
-    if not QUICK:
-        if tile.masked:
-            scores = hide_unseen(scores, columns, origin, task.rows, tile, T)
-        top = raise_top(scores, top, task.scoring.scale)
-        scales = exact_scale(top, task.scoring.scale)
-    weights = weigh(scores, top, scales)
-    added = lane_sums(weights)
+    scores = _changed(scores, task, key_tile(task.job, step, T).first_key, NO_SHIFT, T)
+    if M.spares_absent_rows and task.job.rows <= 8:
+        # A lane holds rows r and r + 8. Leaving out the second takes a fifth off a step of a decode.
+        present = gl.arange(0, ROWS, state.top.type.layout)[:, None] & 8 == 0
+        weights = gl.where(present, weigh(scores, state.top, scales), scores)
+        added = lane_sums(gl.where(present, weights, -0.0))
+    else:
+        weights = weigh(scores, state.top, scales)
+        added = lane_sums(weights)
     # Rows that see nothing may hold any query, and must not send the others down the slow path.
     too_heavy = ~(added <= HEAVIEST) & rows_like(task.rows.visible_end > 0, added.type.layout)
     cells = gl.reshape(gl.where(too_heavy, 0, 1), [4 * ROWS])
     # This wait is a loop, which ptxas will not move the next one across. Otherwise it would put the softmax last.
     rings.key.wait(turn + 1, pred=step > 0)
     done = warpgroup_mma_wait(0, deps=(weights, added) + products)  # noqa: RUF005
-    weights, added, sums, alarmed = done[0], done[1], done[2 : 2 + PARTS], False
-    if QUICK:
-        # Every lane writes the turn to one of two cells: the cheapest vote, since it shares the release's barrier.
-        task.alarm.scatter(gl.zeros_like(cells) + turn, cells, 0)
+    weights, added, sums = done[0], done[1], done[2 : 2 + PARTS]
+    # Every lane writes the turn to one of two cells: the cheapest vote, since it shares the release's barrier.
+    task.alarm.scatter(gl.zeros_like(cells) + turn, cells, 0)
     rings.value.release(turn - 1)
-    if QUICK:
-        alarmed = read_scalar(task.alarm, 0) == turn
-    else:
-        sums, totals = _rescaled(state, sums, totals, top)
-    return State(pack_pairs(weights, rings.value.parts[0].dtype), added, sums, totals, top), alarmed
+    alarmed = read_scalar(task.alarm, 0)
+    return State(pack_pairs(weights, rings.value.parts[0].dtype), added, sums, totals, state.top), alarmed == turn
 
 
 @gluon.jit
-def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
-    """Run the job up to its last product. It still holds the last tile's keys and values."""
-    job, keys, values = task.job, task.rings.key, task.rings.value.parts
+def _blank_state(task: Task, T: gl.constexpr) -> State:
+    values = task.rings.value.parts
     blank = gl.zeros([ROWS, T.keys], gl.float32, accumulator_layout(T.keys))
     sums: gl.tuple = ()
     for part in gl.static_range(len(values)):
         sums += (gl.zeros([ROWS, values[part].shape[2]], gl.float32, accumulator_layout(values[part].shape[2])),)
     top = gl.full([ROWS], NOTHING_SEEN, gl.float32, task.rows.visible_end.type.layout)
-    state = State(blank.to(gl.int32), lane_sums(blank), sums, lane_sums(blank), top)
+    return State(blank.to(gl.int32), lane_sums(blank), sums, lane_sums(blank), top)
 
-    step, wary_steps = job.steps - 1, 0
+
+@gluon.jit
+def follow_tiles(task: Task, T: gl.constexpr) -> State:
+    """Like `weigh_tiles`, but with the weights that the other warpgroup passes on."""
+    state, first_turn = _blank_state(task, T), task.last_turn - task.job.steps + 1
+    for turn in range(first_turn, task.last_turn + 1):
+        sums, totals = state.sums, state.totals
+        if turn > first_turn:
+            sums, totals = _add_tile(state, task, turn - 1)
+        weights, added, top = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
+        sums, totals = _rescaled(sums, totals, decay(state.top, top))
+        state = State(weights, added, sums, totals, top)
+    return state
+
+
+@gluon.jit
+def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
+    """Run the job up to its last product. It still holds the last tile's values."""
+    state, keys = _blank_state(task, T), task.rings.key
+    step, follows = task.job.steps - 1, gl.to_tensor(False)
+    wary_until, wary_steps = step, 0
     keys.wait(task.last_turn - step)
-    untaken = gl.to_tensor(True)
-    while untaken:
-        state = _take_alone(state, task, step, M, T)
+    unfinished = gl.to_tensor(True)
+    while unfinished:
+        state = _careful_step(state, task, step, follows, M, T)
+        scales = exact_scale(state.top, task.scoring.scale)
         keys.wait(task.last_turn - step + 1, pred=step > 0)
-        untaken = gl.to_tensor(False)
-        # A quick step's result depends on the other rows of the tile.
-        wary_until = 0 if T.batch_invariant else step - wary_steps
-        wary_steps = gl.minimum(gl.maximum(4 * wary_steps, WARY_STEPS), job.steps)
-        while (step > 0) & ~untaken:
-            if T.batch_invariant or (step > wary_until) | key_tile(job, step - 1, T).masked:
-                step -= 1
-                state, _ = _step(state, task, step, None, False, M, T)
-            else:
-                scales, clear = exact_scale(state.top, task.scoring.scale), gl.to_tensor(True)
-                while (step > 0) & ~untaken & clear:
-                    step -= 1
-                    state, untaken = _step(state, task, step, scales, True, M, T)
-                    if T.windowed:
-                        clear = ~key_tile(job, step - 1, T).masked
+        last_quick = gl.where(step > wary_until, step, step - clear_steps_before(task.job, step, T))
+        too_heavy = gl.to_tensor(False)
+        while (step > last_quick) & ~too_heavy:
+            step -= 1
+            state, too_heavy = _quick_step(state, task, step, scales, M, T)
+        follows = ~too_heavy
+        wary_until = gl.where(too_heavy, step - wary_steps, wary_until)
+        wary_steps += gl.where(too_heavy, WARY_STEPS, 0)
+        step -= follows.to(gl.int32)
+        unfinished = step >= 0
+    keys.release(task.last_turn)
     return state

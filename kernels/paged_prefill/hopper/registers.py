@@ -10,8 +10,8 @@ WARPGROUPS = gl.constexpr(tiling.WARPGROUPS)
 
 
 @gluon.constexpr_function
-def accumulator_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator_layout(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
 @gluon.constexpr_function
@@ -22,16 +22,6 @@ def sector_layout(columns: int) -> gl.DistributedLinearLayout:
     return gl.DistributedLinearLayout(
         [[0, 1], [0, 2], [8, 0], *beyond_sector], lanes, [[16, 0], [32, 0]], [], [64, columns]
     )
-
-
-@gluon.jit
-def column_parts(COLUMNS: gl.constexpr) -> gl.tuple:
-    """An accumulator's column numbers as a sum: a constant for each register, and one value for the whole lane.
-
-    Arithmetic on the parts takes immediate operands, where the whole numbers would each hold a register.
-    """
-    columns = gl.arange(0, COLUMNS, gl.SliceLayout(0, accumulator_layout(COLUMNS)))
-    return columns & ~6, columns & 6
 
 
 @gluon.jit

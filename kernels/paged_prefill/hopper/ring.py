@@ -25,6 +25,18 @@ class Ring:
         return self.parts[PART].index(self.stage(turn))
 
     @gluon.jit
+    def block(
+        self, turn: gl.tensor, PART: gl.constexpr, block: gl.tensor, slab: gl.tensor, ROWS: gl.constexpr,
+        SLAB: gl.constexpr,
+    ) -> gl.shared_memory_descriptor:  # fmt: skip
+        """ROWS rows of a slab, which is as wide as the swizzle. Unlike a slice, it can be chosen in a loop."""
+        STAGES: gl.constexpr = self.filled.shape[0]
+        BLOCKS: gl.constexpr = self.parts[PART].shape[1] // ROWS
+        SLABS: gl.constexpr = self.parts[PART].shape[2] // SLAB
+        blocks = self.parts[PART]._reinterpret(shape=[STAGES * SLABS * BLOCKS, ROWS, SLAB])
+        return blocks.index((self.stage(turn) * SLABS + slab) * BLOCKS + block)
+
+    @gluon.jit
     def reserve(self, turn: gl.tensor, spare: gl.tensor = 0) -> gl.shared_memory_descriptor:
         """Wait until the buffer, and `spare` after it, are free. Returns the barrier that announces its contents."""
         mbarrier.wait(self.freed.index(self.stage(turn + spare)), self.lap(turn + spare) ^ 1)

@@ -6,51 +6,37 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from paged_prefill.core.precision import widened
 from paged_prefill.hopper.dispatch import receive
-from paged_prefill.hopper.memory import SLAB
+from paged_prefill.hopper.memory import BLOCK_ROWS, SLAB, scales_of
 from paged_prefill.hopper.ring import Ring
 
-ROWS = gl.constexpr(32)
-"""Widened at once, within the 40 registers of these warps."""
 
 
 @gluon.constexpr_function
-def _layout(staged_slab: int) -> gl.DistributedLinearLayout:
+def _layout(staged_slab: int, warps: int) -> gl.DistributedLinearLayout:
     """Eight channels a lane. Half a warp reads two rows, which the swizzle must keep in different banks."""
     rows = [4, 1, 2] if staged_slab > SLAB.value else [1, 2, 4]
-    registers = [[0, 1], [0, 2], [0, 4], [8, 0], [16, 0]]
-    lanes = [[0, 8], [0, 16], [0, 32], [rows[0], 0], [rows[1], 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[rows[2], 0]], [], [ROWS.value, SLAB.value])
-
-
-@gluon.jit
-def _block(
-    ring: Ring, PART: gl.constexpr, turn: gl.tensor, block: gl.tensor, slab: gl.tensor, WIDTH: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """ROWS rows of one slab of a buffer."""
-    buffers = ring.parts[PART]
-    BLOCKS: gl.constexpr = buffers.shape[1] // ROWS
-    SLABS: gl.constexpr = buffers.shape[2] // WIDTH
-    blocks = buffers._reinterpret(shape=[buffers.shape[0] * SLABS * BLOCKS, ROWS, WIDTH])
-    return blocks.index((ring.stage(turn) * SLABS + slab) * BLOCKS + block)
+    beyond_warp = [[rows[2], 0], [8, 0], [16, 0]]
+    lanes, split = [[0, 8], [0, 16], [0, 32], [rows[0], 0], [rows[1], 0]], warps.bit_length() - 1
+    registers = [[0, 1], [0, 2], [0, 4], *beyond_warp[split:]]
+    return gl.DistributedLinearLayout(registers, lanes, beyond_warp[:split], [], [BLOCK_ROWS.value, SLAB.value])
 
 
 @gluon.jit
 def _widen_part(staging: Ring, ring: Ring, turn: gl.tensor, PART: gl.constexpr, SIDE: gl.constexpr) -> None:
-    LAYOUT: gl.constexpr = _layout(SIDE.loaded_slab)
-    BLOCKS: gl.constexpr = SIDE.rows // ROWS
+    LAYOUT: gl.constexpr = _layout(SIDE.loaded_slab, gl.num_warps())
+    BLOCKS: gl.constexpr = SIDE.rows // BLOCK_ROWS
     SPREAD: gl.constexpr = SIDE.loaded_slab // SLAB
     for index in range(BLOCKS * SIDE.widths[PART] // SIDE.loaded_slab + (turn >> 31)):  # Adds 0, to stop unrolling.
         block, slab = index & (BLOCKS - 1), index // BLOCKS
         scales = None
         if len(staging.parts) > len(SIDE.parts):
-            all_scales = staging.parts[len(SIDE.parts)]._reinterpret(shape=[SIDE.staged * BLOCKS, ROWS])
-            scales = all_scales.index(staging.stage(turn) * BLOCKS + block).load(gl.SliceLayout(1, LAYOUT))[:, None]
-        source = _block(staging, PART, turn, block, slab, SIDE.loaded_slab)
+            scales = scales_of(staging, turn, block, SIDE).load(gl.SliceLayout(1, LAYOUT))[:, None]
+        source = staging.block(turn, PART, block, slab, BLOCK_ROWS, SIDE.loaded_slab)
         stored: gl.tuple = ()
         for half in gl.static_range(SPREAD):
             stored += (source.slice(half * SLAB, SLAB, 1).load(LAYOUT),)
         for half in gl.static_range(SPREAD):
-            destination = _block(ring, PART, turn, block, slab * SPREAD + half, SLAB)
+            destination = ring.block(turn, PART, block, slab * SPREAD + half, BLOCK_ROWS, SLAB)
             destination.store(widened(stored[half], scales, destination.dtype))
 
 

@@ -1,5 +1,7 @@
 """Launches the planner's passes."""
 
+from dataclasses import replace
+
 import torch
 import triton
 
@@ -29,11 +31,14 @@ class Planner:
         self, plan: Plan, tiling: Tiling, limits: Limits, capacity: Capacity, reads: torch.Tensor, mask: Mask = NO_RULES
     ) -> None:
         offsets_per_request, stacked_slots, split_jobs = capacity
+        # What a pass does not read is blanked, so that layers which differ only in that compile it once.
+        tiling = replace(tiling, head_size=0, value_size=0, fp8_queries=False, experiment=())
+        schedule = replace(tiling, group=0, page_size=0, run=0)
         self._tiling, self._limits, self._mask = tiling, limits, mask
         self._survey = Launcher(survey, limits.tokens, offsets_per_request, stacked_slots, plan, mask, tiling)
         self._file_spans = Launcher(file_spans, stacked_slots, reads, plan, mask, tiling)
-        self._find_overruns = Launcher(find_overruns, plan, tiling)
-        self._queue_items = Launcher(queue_items, offsets_per_request, split_jobs, plan, tiling, num_warps=8)
+        self._find_overruns = Launcher(find_overruns, plan, schedule)
+        self._queue_items = Launcher(queue_items, offsets_per_request, split_jobs, plan, schedule, num_warps=8)
         self._describe_rows = Launcher(describe_rows, plan, mask, tiling)
         self._open_queues = Launcher(_open_queues, plan.work.queues, num_warps=1)
         # Never read: they keep the types of the kernels' arguments the same whatever a step leaves out.

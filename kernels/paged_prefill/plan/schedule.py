@@ -21,6 +21,8 @@ ITEM_TENTHS = tl.constexpr(6)
 ITEM_COST = tl.constexpr(ITEM_TENTHS.value / 10)
 PIECE_COST = tl.constexpr(1.5)
 """Like ITEM_COST, with a partial result to write and merge."""
+MERGE_COST = tl.constexpr(2.5)
+"""What it adds to the step that there is anything to merge at all."""
 NARROW_COST = tl.constexpr(0.75)
 """A narrow step, while memory keeps up."""
 SATURATED_COST = tl.constexpr(1.1)
@@ -166,7 +168,7 @@ def _choose_cuts(
             waves = tl.cdiv(jobs, workers)
             time = (waves - 1) * (work.to(tl.float32) * T.kv_heads / jobs) + tl.cdiv(longest, cuts)
             # Pieces much shorter than the whole queue would only add overhead.
-            time = tl.maximum(time, busy / 16) + waves * tl.where(cuts > 1, PIECE_COST, ITEM_COST)
+            time = tl.maximum(time, busy / 16) + tl.where(cuts > 1, waves * PIECE_COST + MERGE_COST, waves * ITEM_COST)
         time = tl.where(partial_jobs <= split_jobs, time, float("inf"))
         best = tl.min(tl.where(time == tl.min(time), cuts, MOST_PIECES))
     return longest, best

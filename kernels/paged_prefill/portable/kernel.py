@@ -5,11 +5,11 @@ import triton.language as tl
 
 from paged_prefill.core.jobs import Job, first_job, load_job, next_job
 from paged_prefill.core.layer import Layer, Scoring, change_scores, scoring_of
-from paged_prefill.core.precision import narrowed, product, widened
+from paged_prefill.core.precision import fp8_scales, narrowed, product, widened
 from paged_prefill.core.results import conclude, locate_partials
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.views import CacheView, HeadsView, channels_of, locate_rows, locate_slots
-from paged_prefill.core.visibility import hide_unseen, key_tile, load_rows, locate_keys
+from paged_prefill.core.visibility import key_tile, load_rows, locate_keys, visible_keys
 from paged_prefill.launch import entry_point
 from paged_prefill.plan.tables import Rows, Work
 
@@ -42,7 +42,9 @@ def _step(
     scores = product(query, _load_tile(cache, KEYS, slots, live, job, layer, query.dtype, T).T)
     scores = change_scores(scores, columns[None, :], tile.first_key, rows.position, scoring, layer)
     if tile.masked:
-        scores = hide_unseen(scores, columns[None, :], tile.first_key, rows, tile, T)
+        starts, ends = visible_keys(rows, tile, T)
+        keys = tile.first_key + columns[None, :]
+        scores = tl.where((starts <= keys) & (keys < ends), scores, -float("inf"))
     new_top = raise_top(scores, top, scoring.scale)
     weights, factor = weigh(scores, new_top, exact_scale(new_top, scoring.scale)), decay(top, new_top)
     values = _load_tile(cache, VALUES, slots, live, job, layer, query.dtype, T)
@@ -59,7 +61,12 @@ def _attend(
     source, exists = locate_rows(queries, rows.query_row, job.kv_head, T.group)
     channels, in_head = channels_of(T.head_size)
     query = tl.load(source[:, None] + channels, exists[:, None] & in_head, 0.0)
-    scoring = scoring_of(layer, rows.query_row, job.kv_head, T)
+    query_scales = 1.0
+    if T.fp8_queries:
+        query_scales = fp8_scales(tl.max(tl.abs(query.to(tl.float32)), 1))
+        rounded = narrowed(query.to(tl.float32) / query_scales[:, None], tl.float8e4nv)
+        query = widened(rounded, None, query.dtype)
+    scoring = scoring_of(layer, rows.query_row, job.kv_head, query_scales, T)
 
     channels, in_head = channels_of(T.value_size)
     state = (
