@@ -14,7 +14,7 @@ from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, p
 from paged_prefill.hopper.memory import BLOCK_ROWS
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
-from paged_prefill.plan.tables import WIDE, Work
+from paged_prefill.plan.tables import NARROW, WIDE, Work
 
 ENOUGH_BYTES_IN_FLIGHT = gl.constexpr(64 << 10)
 LOOKAHEAD = gl.constexpr(2)
@@ -70,7 +70,8 @@ def load_cache(
 ) -> None:
     """Load each job's tiles of keys, or values, or both, last first. One loader says when the next job is `wanted`."""
     # When every block streams, deep rings only lengthen memory's queues and make tiles arrive out of order.
-    all_stream = gl.load(work.queues.workers + WIDE) == 0
+    narrow_jobs = gl.load(work.queues.items + NARROW) * T.kv_heads
+    all_stream = (gl.load(work.queues.workers + WIDE) == 0) & (2 * narrow_jobs >= T.workers)
     spares: gl.tuple = ()
     for side in gl.static_range(len(streams)):
         # A step ends only once the next keys are in, so one loader for both needs a third buffer.

@@ -158,15 +158,8 @@ def _quick_step(state: State, task: Task, step: gl.tensor, scales: gl.tensor, M:
     totals = state.totals + state.added
     products = start_values(state, task, turn - 1)
     scores = warpgroup_mma_wait(PARTS, deps=[scores])
-    scores = _changed(scores, task, key_tile(task.job, step, T).first_key, NO_SHIFT, T)
-    if M.spares_absent_rows and task.job.rows <= 8:
-        # A lane holds rows r and r + 8. Leaving out the second takes a fifth off a step of a decode.
-        present = gl.arange(0, ROWS, state.top.type.layout)[:, None] & 8 == 0
-        weights = gl.where(present, weigh(scores, state.top, scales), scores)
-        added = lane_sums(gl.where(present, weights, -0.0))
-    else:
-        weights = weigh(scores, state.top, scales)
-        added = lane_sums(weights)
+    weights = weigh(_changed(scores, task, key_tile(task.job, step, T).first_key, NO_SHIFT, T), state.top, scales)
+    added = lane_sums(weights)
     # Rows that see nothing may hold any query, and must not send the others down the slow path.
     too_heavy = ~(added <= HEAVIEST) & rows_like(task.rows.visible_end > 0, added.type.layout)
     cells = gl.reshape(gl.where(too_heavy, 0, 1), [4 * ROWS])

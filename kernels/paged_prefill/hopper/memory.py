@@ -67,14 +67,13 @@ class Memory:
     their scales, and so change the order of sums."""
     one_loader: bool
     """Whether a token's key and value are loaded at the same moment. Apart, short rows waste memory's bandwidth."""
-    spares_absent_rows: bool
-    """Whether decodes have a shorter step of their own. Only where memory is not what they wait for."""
 
 
-def _parts(size: int, finest: int) -> tuple[int, ...]:
+def _parts(size: int, finest: int, widest: int) -> tuple[int, ...]:
     padded = -(-size // finest) * finest
     parts = tuple(1 << bit for bit in reversed(range(padded.bit_length())) if padded >> bit & 1)
-    return parts if len(parts) <= 2 else (2 * parts[0],)
+    parts = parts if len(parts) <= 2 else (2 * parts[0],)
+    return parts if parts[0] <= widest else (widest,) * (parts[0] // widest)
 
 
 def _side(size: int, rows: int, parts: tuple[int, ...], itemsize: int) -> Side:
@@ -89,11 +88,10 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     halves = tiling.value_size == LARGEST_HEAD
     fp8_keys = geometry.cache_dtype in FP8_DTYPES and not scaled
     fp8_terms = 1 if tiling.fp8_queries else 2 if fp8_keys and geometry.dtype == torch.bfloat16 else 0
-    key_parts = (128, 128, 256) if halves else _parts(tiling.head_size, 32)
     # In a kernel of sixteen warps, ptxas refuses a product wider than 128.
     widest = 128 if itemsize == 1 else 256
-    value_parts = _parts(tiling.value_size, SLAB.value)
-    value_parts = value_parts if value_parts[0] <= widest else (widest,) * (value_parts[0] // widest)
+    key_parts = (128, 128, 256) if halves and itemsize == 2 else _parts(tiling.head_size, 32, widest)
+    value_parts = _parts(tiling.value_size, SLAB.value, widest)
 
     queries = _side(tiling.head_size, WARPGROUP_ROWS, key_parts, 2)
     queries = replace(queries, stages=tiling.rows // WARPGROUP_ROWS)
@@ -108,7 +106,7 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
         keys = replace(keys, stages=free // pair + (free % pair >= keys.loaded_bytes))
         values = replace(values, stages=free // pair)
     elif fp8_terms:
-        value_stages = 3 if tiling.x_v3 else 2
+        value_stages = 3 if tiling.fp8_queries and values.size <= 128 else 2
         free -= 2 * value_stages * values.loaded_bytes
         staged = min(free // pair, MOST_STAGED)
         keys = replace(keys, stages=min((free - staged * values.loaded_bytes) // keys.loaded_bytes, staged + 2))
@@ -119,8 +117,7 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
         staged = min((free - 4 * keys.loaded_bytes - 2 * value_stages * values.loaded_bytes) // pair, MOST_STAGED)
         keys, values = replace(keys, stages=2, staged=staged), replace(values, stages=value_stages, staged=staged)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
-    spares = (itemsize == 1 or tiling.batch_invariant or bool(tiling.x_half)) and tiling.group <= 8 and not tiling.x_nohalf
-    return Memory(queries, keys, values, halves, parts_in_registers, fp8_terms, gathers_edges, one_loader, spares)
+    return Memory(queries, keys, values, halves, parts_in_registers, fp8_terms, gathers_edges, one_loader)
 
 
 @gluon.jit
