@@ -96,7 +96,7 @@ def choose_tiling(
     if on_hopper and kernel != "portable":
         kernel, rows, narrow_rows, workers_per_processor = "hopper", WARPGROUPS * WARPGROUP_ROWS, WARPGROUP_ROWS, 1
         if largest == LARGEST_HEAD:
-            rows = WARPGROUP_ROWS  # A warpgroup's registers hold only half of their sums.
+            rows = WARPGROUP_ROWS  # A warpgroup's registers cannot hold all their sums.
             narrow_rows = rows // 2
         if largest <= 192 and geometry.value_size <= 128 and geometry.cache_dtype == geometry.dtype:
             keys = 128

@@ -27,7 +27,7 @@ def _store_rows(
 
 @gluon.jit
 def finish(
-    state: State, task: Task, output: HeadsView, FIRST_CHANNEL: gl.constexpr, partials: Partials, M: gl.constexpr,
+    state: State, task: Task, output: HeadsView, FIRST_PART: gl.constexpr, partials: Partials, M: gl.constexpr,
     T: gl.constexpr,
 ) -> None:  # fmt: skip
     """Run the job's last product, give back its values and store its rows."""
@@ -47,11 +47,11 @@ def finish(
         for part in gl.static_range(len(state.sums)):
             result = narrowed(scale_rows(sums[part], factors), DTYPE)
             result = gl.convert_layout(result, sector_layout(result.shape[1]))
-            _store_rows(destinations, result, exists, FIRST_CHANNEL + M.values.starts[part], "", T)
+            _store_rows(destinations, result, exists, M.values.starts[FIRST_PART + part], "", T)
     else:
         # Held in L2 until the merge has read them, which the keys streaming through would otherwise not allow.
         partial = locate_partials(partials, rows.slot + job.piece, job.kv_head, T)
         for part in gl.static_range(len(state.sums)):
-            _store_rows(partial.sums, sums[part], exists, FIRST_CHANNEL + M.values.starts[part], "evict_last", T)
+            _store_rows(partial.sums, sums[part], exists, M.values.starts[FIRST_PART + part], "evict_last", T)
         gl.store(partial.top, state.top, exists, eviction_policy="evict_last")
         gl.store(partial.total, total, exists, eviction_policy="evict_last")

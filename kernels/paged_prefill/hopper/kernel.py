@@ -64,13 +64,13 @@ def _assign_roles(
     QUERIES: gl.constexpr = M.queries
     KEYS: gl.constexpr = M.keys
     VALUES: gl.constexpr = M.values
-    query_ring = make_tile_ring(DTYPE, QUERIES, WRITERS=32, READERS=WARPGROUPS if M.halves else 1)
+    query_ring = make_tile_ring(DTYPE, QUERIES, WRITERS=32, READERS=WARPGROUPS if M.leading_parts else 1)
     rings = Rings(
         make_job_ring(READERS=WARPGROUPS + 3 - M.one_loader + (KEYS.staged > 0) + (VALUES.staged > 0)),
         query_ring,
-        make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, WRITERS=1, READERS=1 if M.halves else WARPGROUPS),
+        make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, WRITERS=1, READERS=1 if M.leading_parts else WARPGROUPS),
         make_tile_ring(DTYPE, VALUES, WRITERS=1, READERS=WARPGROUPS),
-        (make_relay(query_ring.parts[0]),) if M.halves else (),
+        (make_relay(query_ring.parts[0]),) if M.leading_parts else (),
     )
     SCALED: gl.constexpr = layer.token_scales is not None
     key_ring = make_staging_ring(STORED, KEYS, SCALED) if KEYS.staged else rings.key

@@ -67,6 +67,8 @@ class State(NamedTuple):
     """For each part of the values."""
     totals: gl.tensor
     top: gl.tensor
+    raised: gl.tensor
+    """Whether `top` may differ from the last tile's."""
 
 
 @gluon.jit
@@ -85,8 +87,6 @@ def _start_scores(task: Task, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr)
 def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
     """Start adding the tile's weighted values to the sums. Returns them and the operands, all to be waited for."""
     values = task.rings.value
-    if len(task.outlets) > 0:
-        pass_on(state.weights, state.added, state.top, task.outlets[0], turn)
     operands: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         operands += (as_operand(state.weights, state.sums[part], values.parts[0].dtype),)
@@ -94,6 +94,8 @@ def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
     sums: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         sums += (warpgroup_mma(operands[part], values.buffer(turn, part), state.sums[part], is_async=True),)
+    if len(task.outlets) > 0:
+        pass_on(state.weights, state.added, state.top, state.raised, task.outlets[0], turn)
     return sums + operands
 
 
@@ -144,7 +146,7 @@ def _careful_step(
     weights = weigh(scores, top, exact_scale(top, scale))
     if step < task.job.steps - 1:
         sums, totals = _rescaled(sums, totals, decay(state.top, top))
-    return State(pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top)
+    return State(pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top, gl.to_tensor(True))
 
 
 @gluon.jit
@@ -171,7 +173,8 @@ def _quick_step(state: State, task: Task, step: gl.tensor, scales: gl.tensor, M:
     task.alarm.scatter(gl.zeros_like(cells) + turn, cells, 0)
     rings.value.release(turn - 1)
     alarmed = read_scalar(task.alarm, 0)
-    return State(pack_pairs(weights, rings.value.parts[0].dtype), added, sums, totals, state.top), alarmed == turn
+    packed = pack_pairs(weights, rings.value.parts[0].dtype)
+    return State(packed, added, sums, totals, state.top, gl.to_tensor(False)), alarmed == turn
 
 
 @gluon.jit
@@ -182,7 +185,7 @@ def _blank_state(task: Task, T: gl.constexpr) -> State:
     for part in gl.static_range(len(values)):
         sums += (gl.zeros([ROWS, values[part].shape[2]], gl.float32, accumulator_layout(values[part].shape[2])),)
     top = gl.full([ROWS], NOTHING_SEEN, gl.float32, task.rows.visible_end.type.layout)
-    return State(blank.to(gl.int32), lane_sums(blank), sums, lane_sums(blank), top)
+    return State(blank.to(gl.int32), lane_sums(blank), sums, lane_sums(blank), top, gl.to_tensor(False))
 
 
 @gluon.jit
@@ -193,9 +196,10 @@ def follow_tiles(task: Task, T: gl.constexpr) -> State:
         sums, totals = state.sums, state.totals
         if turn > first_turn:
             sums, totals = _add_tile(state, task, turn - 1)
-        weights, added, top = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
-        sums, totals = _rescaled(sums, totals, decay(state.top, top))
-        state = State(weights, added, sums, totals, top)
+        weights, added, top, raised = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
+        if raised:
+            sums, totals = _rescaled(sums, totals, decay(state.top, top))
+        state = State(weights, added, sums, totals, top, raised)
     return state
 
 

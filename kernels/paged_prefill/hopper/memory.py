@@ -29,7 +29,7 @@ class Rings(NamedTuple):
     key: Ring
     value: Ring
     relay: gl.tuple
-    """Empty unless the warpgroups take halves."""
+    """Empty unless `Memory.leading_parts`."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,9 @@ class Memory:
     queries: Side
     keys: Side
     values: Side
-    halves: bool
-    """Whether both warpgroups take the same rows, each for half of the values' channels. One finds the weights."""
+    leading_parts: int
+    """If not 0, both warpgroups take the same rows. One finds the weights, sums this many parts of the values, and
+    passes the weights on to the other, which sums the rest."""
     parts_in_registers: int
     """Of the queries. That spares shared memory a third of its reads in the first product: 5% on long prompts."""
     fp8_terms: int
@@ -85,13 +86,15 @@ def _side(size: int, rows: int, parts: tuple[int, ...], itemsize: int) -> Side:
 def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     """If `scaled`, the cache has a scale for each token."""
     itemsize, gathers_edges = geometry.cache_dtype.itemsize, tiling.batch_invariant or scaled
-    halves = tiling.value_size == LARGEST_HEAD
+    relays = tiling.value_size == LARGEST_HEAD
     fp8_keys = geometry.cache_dtype in FP8_DTYPES and not scaled
     fp8_terms = 1 if tiling.fp8_queries else 2 if fp8_keys and geometry.dtype == torch.bfloat16 else 0
     # In a kernel of sixteen warps, ptxas refuses a product wider than 128.
     widest = 128 if itemsize == 1 else 256
-    key_parts = (128, 128, 256) if halves and itemsize == 2 else _parts(tiling.head_size, 32, widest)
-    value_parts = _parts(tiling.value_size, SLAB.value, widest)
+    key_parts, value_parts = _parts(tiling.head_size, 32, widest), _parts(tiling.value_size, SLAB.value, widest)
+    leading_parts = 0 if not relays else 2 if itemsize == 1 else 1
+    if leading_parts == 1:
+        key_parts = value_parts = 128, 128, 256
 
     queries = _side(tiling.head_size, WARPGROUP_ROWS, key_parts, 2)
     queries = replace(queries, stages=tiling.rows // WARPGROUP_ROWS)
@@ -100,7 +103,7 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
     pair = keys.loaded_bytes + values.loaded_bytes
     all_in_registers = tiling.head_size <= 128 and not (itemsize == 1 and gathers_edges)
-    parts_in_registers = 1 if halves else len(key_parts) if all_in_registers else 0
+    parts_in_registers = 3 - leading_parts if relays else len(key_parts) if all_in_registers else 0
     if itemsize == 2:
         # Keys are held for longer than values, so an odd buffer goes to them.
         keys = replace(keys, stages=free // pair + (free % pair >= keys.loaded_bytes))
@@ -117,7 +120,7 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
         staged = min((free - 4 * keys.loaded_bytes - 2 * value_stages * values.loaded_bytes) // pair, MOST_STAGED)
         keys, values = replace(keys, stages=2, staged=staged), replace(values, stages=value_stages, staged=staged)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
-    return Memory(queries, keys, values, halves, parts_in_registers, fp8_terms, gathers_edges, one_loader)
+    return Memory(queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, one_loader)
 
 
 @gluon.jit

@@ -25,9 +25,9 @@ def _split_into_fp8(part: gl.tensor, factors: gl.tensor, TERMS: gl.constexpr) ->
     if TERMS == 1:
         terms = (scaled.to(FP8),)
     else:
-        exact = scaled.to(gl.float16)
-        leading = exact.to(FP8)
-        terms = ((exact - leading.to(gl.float16)).to(FP8), leading)
+        # Cut, not rounded to fp8 and back: for that ptxas 12.9 keeps half-written registers, and spills them wrongly.
+        leading = (scaled.to(gl.int32, bitcast=True) & -(1 << 20)).to(gl.float32, bitcast=True)
+        terms = ((scaled - leading).to(FP8), leading.to(FP8))
     return terms
 
 
@@ -50,30 +50,31 @@ def take_query(ring: Ring, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr) ->
     """The terms of each part that is kept in registers, and the rows' scales."""
     PARTS: gl.constexpr = len(ring.parts)
     ring.wait(turn)
-    LOADED: gl.constexpr = PARTS if M.fp8_terms else M.parts_in_registers
-    parts: gl.tuple = ()
-    for part in gl.static_range(LOADED):
-        parts += (_load_part(ring, turn, part, M, T),)
+    loaded: gl.tuple = ()
+    for part in gl.static_range(gl.constexpr(M.parts_in_registers)):
+        loaded += (_load_part(ring, turn, part, M, T),)
     if M.parts_in_registers == PARTS:
         ring.release(turn)
     kept: gl.tuple = ()
     if M.fp8_terms:
-        peaks = gl.max(gl.abs(parts[0]), 1)
-        for part in gl.static_range(1, PARTS):
-            peaks = gl.maximum(peaks, gl.max(gl.abs(parts[part]), 1))
+        peaks = 0.0
+        for part in gl.static_range(PARTS):
+            values = loaded[part] if part < len(loaded) else _load_part(ring, turn, part, M, T)
+            peaks = gl.maximum(gl.max(gl.abs(values.to(gl.float32)), 1), peaks)
         scales = fp8_scales(peaks)
         for part in gl.static_range(PARTS):
-            terms = _split_into_fp8(parts[part], 1.0 / scales, M.fp8_terms)
-            if part < M.parts_in_registers:
-                kept += (terms,)
+            if part < len(loaded):
+                kept += (_split_into_fp8(loaded[part], 1.0 / scales, M.fp8_terms),)
             else:
+                gl.barrier()  # So that the part is loaded again, where it would otherwise be kept and spilled.
+                terms = _split_into_fp8(_load_part(ring, turn, part, M, T), 1.0 / scales, M.fp8_terms)
                 for term in gl.static_range(len(terms)):
                     _term_buffer(ring, ring.stage(turn), part, term, M).store(terms[term])
         scales = gl.convert_layout(scales, gl.SliceLayout(1, accumulator_layout(T.keys)), assert_trivial=True)
     else:
         scales = 1.0
-        for part in gl.static_range(len(parts)):
-            kept += ((parts[part],),)
+        for part in gl.static_range(len(loaded)):
+            kept += ((loaded[part],),)
     if M.parts_in_registers < PARTS:
         fence_async_shared()
         gl.barrier()

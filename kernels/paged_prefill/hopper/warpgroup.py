@@ -35,7 +35,7 @@ def _attend(
 ) -> None:  # fmt: skip
     places = job.first_row + share * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(T.keys)))
     rows, last_turn = load_rows(work.rows, places, job, T), turn + job.steps - 1
-    if M.halves and WARPGROUP == 1:
+    if M.leading_parts > 0 and WARPGROUP == 1:
         task = Task(job, rows, (), query_turn, 0, layer, rings, alarm, last_turn, ())
         state = follow_tiles(task, T)
     else:
@@ -45,7 +45,7 @@ def _attend(
         state = weigh_tiles(task, M, T)
     if M.parts_in_registers < len(M.queries.parts):
         rings.query.release(query_turn)
-    finish(state, task, output, WARPGROUP * T.value_size // 2 if M.halves else 0, work.partials, M, T)
+    finish(state, task, output, WARPGROUP * M.leading_parts, work.partials, M, T)
 
 
 @gluon.jit
@@ -54,17 +54,16 @@ def compute(
     T: gl.constexpr,
 ) -> None:  # fmt: skip
     """Shares of 64 rows go to the warpgroups in turn, so one narrow job's epilogue overlaps the next one's start."""
-    if M.halves:
-        PARTS: gl.constexpr = len(M.values.parts) // 2
-        parts = rings.value.parts[WARPGROUP * PARTS : (WARPGROUP + 1) * PARTS]
-        half = Ring(parts, rings.value.filled, rings.value.freed)  # type: ignore[call-arg]
-        rings = Rings(rings.jobs, rings.query, rings.key, half, rings.relay)
+    if M.leading_parts:
+        parts = rings.value.parts[M.leading_parts :] if WARPGROUP else rings.value.parts[: M.leading_parts]
+        ours = Ring(parts, rings.value.filled, rings.value.freed)  # type: ignore[call-arg]
+        rings = Rings(rings.jobs, rings.query, rings.key, ours, rings.relay)
     alarm = gl.allocate_shared_memory(gl.int32, [2], SCALARS)
     write_scalar(alarm, 0, -1)
     job_turn, query_turn, turn = 0, 0, 0
     job = receive(rings.jobs, job_turn, T)
     while job.rows > 0:
-        share = 0 if M.halves else (query_turn + WARPGROUP) % WARPGROUPS
+        share = 0 if M.leading_parts else (query_turn + WARPGROUP) % WARPGROUPS
         if share * ROWS < job.rows:
             _attend(job, share, rings, query_turn + share, turn, alarm, output, layer, work, WARPGROUP, M, T)
         else:
