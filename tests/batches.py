@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
-from caches import STATIC_SCALES, make_pool, poison, ragged_cache, store, view_cache
+from caches import STATIC_SCALES, make_pool, poison, ragged_cache, round_rows_to_e4m3, store, view_cache
 
 from paged_prefill import Geometry, KVCache, Mask, reference
 
@@ -59,11 +59,16 @@ class Batch:
     score_changes: dict = field(default_factory=dict)
     """The keyword arguments of run(), but for output_scale."""
     output_scale: torch.Tensor | None = None
+    fp8_queries: bool = False
 
     @property
     def metadata(self):
         """The positional arguments of plan()."""
         return self.cu_seqlens_q, self.seq_lens, self.block_table
+
+    @property
+    def tanh_error(self):
+        return TANH_APPROX_ERROR * self.score_changes.get("soft_cap", 0) if self.query.is_cuda else 0
 
     def locate(self, request):
         """Indexes a request's tokens: `cache.keys[batch.locate(0)]` is [length, KV heads, head size]."""
@@ -100,18 +105,23 @@ class Batch:
             halves = (cache.keys, cache.key_scales), (cache.values, cache.value_scales)
             cache = KVCache(*((pool.float() * scales[..., None]).to(self.query.dtype) for pool, scales in halves))
         options = {"paged": self.paged, "mask": self.mask} | self.rules | self.score_changes
-        return reference.paged_attention(self.query, cache, *self.metadata, self.scale, **options)
+        query = round_rows_to_e4m3(self.query) if self.fp8_queries else self.query
+        return reference.paged_attention(query, cache, *self.metadata, self.scale, **options)
 
     def check(self, output, lse=None):
         """Asserts that the results are the reference's, within rounding."""
         expected_output, expected_lse = self.expected()
-        score_error = TANH_APPROX_ERROR * self.score_changes.get("soft_cap", 0) if output.is_cuda else 0
+        score_error = self.tanh_error
         if self.output_scale is None:
             assert_rows_close(output, expected_output, score_error)
         else:
             assert_fp8_rows_close(output, expected_output / self.output_scale, self.query.dtype, score_error)
         if lse is not None:
             assert_lse_close(lse, expected_lse, score_error)
+
+
+def row_errors(output, expected):
+    return (output.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
 
 
 def assert_rows_close(output, expected, score_error=0.0):
@@ -186,13 +196,17 @@ def make_rules(requests, mask, device):
 
 def make_batch(
     geometry: Geometry, requests, device, layout="LBNHC", page_padding=0, padding_tokens=0, seed=0,
-    *, mask=reference.NO_RULES, scales=None, static_scales=STATIC_SCALES, edit=None,
+    *, mask=reference.NO_RULES, scales=None, static_scales=STATIC_SCALES, edit=None, coarse=False,
 ):  # fmt: skip
     """A batch of standard normal values in the middle layer of a pool.
 
     `requests` holds `Request`s or (queries, length) pairs. `page_padding` widens the page stride by that many elements,
     and `padding_tokens` adds query rows of NaN after the last request. `edit(keys, values)` may change each request's
     float32 [length, KV heads, size] before they are stored. Every shard of a batch draws the same numbers.
+
+    With `coarse`, queries are multiples of 1/16, and stored keys of a power of two that stands for 0.4 to 0.8. In those
+    units a dot product of 512 channels has a standard deviation of at most 16 * 2.5 * sqrt(512) = 905. So every partial
+    sum fits the 14 bits that fp8 tensor cores keep, and they need no tolerance. One channel in six needs two terms.
     """
     requests = [request if isinstance(request, Request) else Request(*request) for request in requests]
     generator = torch.Generator(device).manual_seed(seed)
@@ -201,7 +215,8 @@ def make_batch(
         return torch.randn(shape, generator=generator, device=device)
 
     starts = [0, *accumulate(request.queries for request in requests)]
-    query = normal(starts[-1] + padding_tokens, geometry.query_heads, geometry.head_size).to(geometry.dtype)
+    query = normal(starts[-1] + padding_tokens, geometry.query_heads, geometry.head_size)
+    query = ((16 * query).round() / 16 if coarse else query).to(geometry.dtype)
     query[starts[-1] :] = torch.nan
     held = [request.on_rank(mask.shard) for request in requests]
     if geometry.page_size is None:
@@ -225,6 +240,9 @@ def make_batch(
     )
     for request, local, table_row in zip(requests, held, batch.block_table, strict=True):
         keys, values = (normal(request.length, geometry.kv_heads, n) for n in (geometry.head_size, geometry.value_size))
+        if coarse:
+            steps = (cache.key_scales * (0.4 / cache.key_scales).log2().ceil().exp2())[:, None]
+            keys = (keys / steps).round() * steps
         if edit:
             edit(keys, values)
         on_rank = reference.held_keys(request.length, mask.shard, device) if mask.shard else slice(None)

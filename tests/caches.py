@@ -68,6 +68,13 @@ def quantise(scaled, dtype):
     return (clamped if dtype.is_floating_point else clamped.round()).to(dtype)
 
 
+def round_rows_to_e4m3(query):
+    """After scaling each row by the power of two that brings its largest magnitude into [128, 256)."""
+    _, exponents = query.float().abs().amax(-1, keepdim=True).frexp()
+    scales = torch.ldexp(torch.ones_like(exponents, dtype=torch.float64), exponents - 8).float()
+    return (query.float() / scales).to(torch.float8_e4m3fn).double() * scales
+
+
 def store(pool, scales, tokens, real):
     """Puts float32 [tokens, KV heads, size] at `pool[tokens]`, along with any token scales."""
     if scales is not None and scales.dim() == 3:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import variants as v
-from batches import Request, make_batch
+from batches import Request, make_batch, row_errors
 from setups import BF16, FP16, LARGE_HEADS, SMALL_HEADS, describe
 from variants import each
 
@@ -59,10 +59,6 @@ def flash_attention_3():
     return run
 
 
-def row_errors(output, expected):
-    return (output.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
-
-
 @pytest.mark.parametrize("geometry", [BF16, FP16, SMALL_HEADS, LARGE_HEADS], ids=describe)
 def test_error_is_at_most_half_as_large_again_as_flash_attentions(make_attention, device, flash_attention_3, geometry):
     attention = make_attention(geometry)
@@ -85,7 +81,7 @@ def test_each_feature_keeps_to_that_bound_and_an_fp8_cache_halves_the_error(vari
     precision, bound = variant.geometry.cache_dtype, 0.5 if variant.scales else 1.5
     ratios = []
     for name, requests in (BATCHES | {"two-way": [Request(700, 700, causal=False)] * 2}).items():
-        batch = variant.batch(requests, device)
+        batch = variant.batch(requests, device, coarse=False)
         expected, _ = batch.expected()
         ours, theirs = row_errors(batch.run(layer)[0], expected), row_errors(flash_attention_3(batch), expected)
         assert theirs.max() < 2 * torch.finfo(precision).eps, "the yardstick itself is wrong"

@@ -192,3 +192,14 @@ def test_8_bit_rows_aligned_to_only_8_bytes(assert_run_refuses, device):
 def test_packed_cache_with_no_room_for_token_scales(device):
     with pytest.raises(ValueError, match=r"packed.*272 bytes"):
         KVCache.from_packed(make_pool(v.E4M3.geometry, 2, device)[0], v.E4M3.geometry, token_scales=True)
+
+
+@pytest.mark.parametrize("variant", [v.PLAIN, v.ODD_INT8], ids=lambda variant: variant.name)
+def test_fp8_queries_need_an_fp8_cache(variant, device, kernel):
+    with pytest.raises(ValueError, match="fp8_queries needs a cache in fp8"):
+        replace(variant, fp8_queries=True).attention(device, kernel)
+
+
+def test_fp8_queries_need_static_scales(assert_run_refuses, device):
+    variant = replace(v.FP8_QUERIES, scales="token")
+    assert_run_refuses(variant, variant.batch(REQUESTS, device), "fp8_queries needs scales")

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from itertools import accumulate
 
+import pytest
 import torch
 import variants as v
 from batches import Request
 from variants import ON_GPU, each
 
-each_invariant = each(v.INVARIANT, v.INVARIANT_WINDOW)
+each_invariant = each(v.INVARIANT, v.INVARIANT_WINDOW, on_gpu=[v.INVARIANT_FP8])
 
 
 def assert_same_bits(actual, expected):
@@ -41,12 +42,16 @@ def test_decode_ignores_the_size_of_its_neighbours(variant, layer, device):
         assert_same_bits([result[-1:] for result in step.run(layer)], expected)
 
 
+@pytest.mark.parametrize("spread_every", [3, 1] if ON_GPU else [3])
 @each_invariant
-def test_whole_prefill_chunks_and_decodes_agree(variant, layer, device):
-    """The scores are spread so that rows of one tile would disagree on when to rescale, if they had a say."""
+def test_whole_prefill_chunks_and_decodes_agree(variant, layer, device, spread_every):
+    """The scores are spread so that rows of one tile would disagree on when to rescale, if they had a say.
+
+    A decode is a job of at most 8 rows, whose steps on Hopper are not those of a taller one.
+    """
     tokens, length = (300, 1400) if ON_GPU else (12, 262)
     batch = variant.batch([(tokens, length)], device)
-    batch.query[::3] *= 12
+    batch.query[::spread_every] *= 16
     whole = batch.run(layer)
     batch.check(*whole)
     chunks = [(0, 0, 5), (0, 5, tokens - 2), (0, tokens - 2, tokens)]

@@ -1,4 +1,4 @@
-"""With an 8-bit cache, the cache's own rounding is the only loss, at any length."""
+"""With an 8-bit cache, nothing is lost to a scale, to small weights or to a long context."""
 
 import math
 from dataclasses import replace

@@ -8,7 +8,7 @@ import triton
 from batches import Request, make_batch
 from setups import BF16, LIMITS, SMALL_HEADS
 
-from paged_prefill import Geometry, Limits, PagedAttention, Tuning, write_cache
+from paged_prefill import Geometry, Limits, Mask, PagedAttention, Tuning, write_cache
 
 LLAMA_8B = Geometry(32, 8, 128, 64, torch.bfloat16)
 H100_SERVING_DEFAULTS = Limits(requests=1024, tokens=8192, context=131072)
@@ -24,6 +24,16 @@ def test_scratch_for_llama_8b_is_at_most_256_mib(device, kernel, page_size):
 def test_size_of_the_scratch_is_known_in_advance(make_attention, device, kernel, share_prefixes):
     needed = PagedAttention.bytes_needed(BF16, LIMITS, device, kernel, share_prefixes)
     assert make_attention(share_prefixes=share_prefixes).buffers.nbytes == needed
+
+
+def test_size_under_a_short_window_is_known_in_advance(device, kernel):
+    """Its key tiles are shorter, and so are the runs of large pages."""
+    geometry, mask = replace(BF16, page_size=128), Mask(128)
+    needed = PagedAttention.bytes_needed(geometry, LIMITS, device, kernel, mask=mask)
+    assert PagedAttention(geometry, LIMITS, device, kernel, mask=mask).buffers.nbytes == needed
+    scratch = torch.empty(PagedAttention.scratch_bytes(geometry, LIMITS, device, kernel), dtype=torch.uint8)
+    lent = PagedAttention(geometry, LIMITS, device, kernel, mask=mask, scratch=scratch.to(device))
+    assert lent.buffers.nbytes + scratch.nbytes == needed
 
 
 def test_batch_invariance_needs_less_memory_and_says_how_much(device, kernel):

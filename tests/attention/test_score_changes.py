@@ -99,5 +99,7 @@ def test_steadily_rising_or_falling_scores(variant, layer, device, rise_per_128_
         keys[..., 0] = torch.linspace(0, 4, len(keys), device=device)[:, None]
 
     batch = variant.batch(long_requests(variant), device, edit=ramp)
+    if variant.fp8_product:  # Beside so large a product, its 14 bits would not hold the other channels'.
+        batch.query.zero_()
     batch.query[..., 0] = rise_per_128_keys * int(batch.seq_lens[0]) / 128 / 4 / batch.scale
     batch.check(*batch.run(layer))

@@ -27,14 +27,22 @@ class Variant:
     sinks: torch.dtype | None = None
     fp8_output: bool = False
     batch_invariant: bool = False
+    fp8_queries: bool = False
     splits: int | None = 2
+
+    @property
+    def fp8_product(self):
+        """Whether the Hopper kernel multiplies queries and keys on fp8 tensor cores."""
+        static_fp8 = self.geometry.cache_dtype in (e4m3, e5m2) and self.scales != "token"
+        return static_fp8 and (self.fp8_queries or self.geometry.dtype == bfloat16)
 
     def attention(self, device, kernel):
         options = {"tuning": Tuning(splits=self.splits), "mask": self.mask, "batch_invariant": self.batch_invariant}
-        return PagedAttention(self.geometry, LIMITS, device, kernel, **options)
+        return PagedAttention(self.geometry, LIMITS, device, kernel, fp8_queries=self.fp8_queries, **options)
 
     def batch(self, requests, device, **options):
-        batch = make_batch(self.geometry, requests, device, mask=self.mask, scales=self.scales, **options)
+        options = {"mask": self.mask, "scales": self.scales, "coarse": self.fp8_product} | options
+        batch = replace(make_batch(self.geometry, requests, device, **options), fp8_queries=self.fp8_queries)
         heads = self.geometry.query_heads
         if self.soft_cap:
             batch.score_changes["soft_cap"] = self.soft_cap
@@ -63,13 +71,14 @@ ALIBI = Variant("alibi", alibi="linear")
 ALIBI_SQRT = Variant("alibi-sqrt", alibi="sqrt")
 SINKS = Variant("sinks", sinks=torch.float32)
 E4M3 = Variant("e4m3", replace(BF16, cache_dtype=e4m3), scales="tensor")
+FP8_QUERIES = replace(E4M3, name="fp8-queries", fp8_queries=True)
 INT8_TOKENS = Variant("int8-tokens", replace(BF16, cache_dtype=int8), scales="token")
 FP8_OUTPUT = Variant("fp8-output", fp8_output=True)
 INVARIANT = Variant("invariant", SMALL_HEADS, batch_invariant=True, splits=None)
 UNPAGED = Variant("unpaged-72", Geometry(2, 2, 72, None, bfloat16))
 ALONE = [
     *(PLAIN, WINDOW, SPANS, SPANS_OVER_WINDOW, WINDOW_OVER_SPANS, OPEN_PREFIX, SHARD),
-    *(SOFT_CAP, ALIBI, ALIBI_SQRT, SINKS, E4M3, INT8_TOKENS, FP8_OUTPUT, INVARIANT, UNPAGED),
+    *(SOFT_CAP, ALIBI, ALIBI_SQRT, SINKS, E4M3, FP8_QUERIES, INT8_TOKENS, FP8_OUTPUT, INVARIANT, UNPAGED),
 ]
 
 # These are named for their head sizes and for what sets them apart.
@@ -103,18 +112,25 @@ CAPPED_SPANS = Variant(
     "256-spans-soft-cap", Geometry(2, 1, 256, 16, bfloat16), Mask(260, spans=True, window_limits_spans=True),
     soft_cap=2.5, splits=None,
 )  # fmt: skip
+INVARIANT_FP8 = Variant(
+    "256-e4m3-invariant", Geometry(4, 2, 256, 16, bfloat16, 0, e4m3), scales="head", batch_invariant=True, splits=None
+)
+LARGE_FP8_QUERIES = Variant(
+    "256-fp8-queries-alibi", Geometry(4, 2, 256, 16, float16, 0, e4m3), scales="head", alibi="linear", fp8_queries=True
+)
 LARGEST_HEADS = Variant("512-spans", Geometry(4, 1, 512, 16, bfloat16), Mask(spans=True))
 LARGEST_FP8_HEADS = Variant("512-e4m3", Geometry(4, 1, 512, 64, bfloat16, 0, e4m3), scales="tensor", splits=1)
 COMBINED = [
     *(LOCAL_ENCODER, ODD_INT8, FP8_WINDOW, WIDER_VALUES, PAGES_OF_544, PAGES_OF_1056, ODD_E5M2, FP8_IN_AND_OUT),
     *(EVERY_SCORE_CHANGE, SHARDED_SPANS, NARROWER_VALUES, INVARIANT_WINDOW, CAPPED_SPANS),
-    *(LARGEST_HEADS, LARGEST_FP8_HEADS),
+    *(INVARIANT_FP8, LARGE_FP8_QUERIES, LARGEST_HEADS, LARGEST_FP8_HEADS),
 ]
 VARIANTS = [*ALONE, *COMBINED]
 
 # Beside the Hopper kernel, the portable one runs only these. They hold every feature between them.
 PORTABLE_ON_HOPPER = [
     *(LOCAL_ENCODER, ODD_E5M2, FP8_IN_AND_OUT, EVERY_SCORE_CHANGE, SHARDED_SPANS, INVARIANT_WINDOW, LARGEST_HEADS),
+    FP8_QUERIES,
 ]
 
 
