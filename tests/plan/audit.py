@@ -1,5 +1,7 @@
 """Expands a plan as the kernels would, and holds it against the reference's dense masks and the block table."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import triton
@@ -8,9 +10,10 @@ from numpy.testing import assert_array_equal
 from planning import DEVICE
 
 from paged_prefill.core.jobs import _job_at
+from paged_prefill.core.visibility import clear_steps_before
 from paged_prefill.tiling import UNPAGED
 
-TICKETS_AT_ONCE = tl.constexpr(4096)
+TICKETS_AT_ONCE = STEPS_AT_ONCE = tl.constexpr(4096)
 
 
 def audit(planned):
@@ -19,6 +22,7 @@ def audit(planned):
     _check_rows(planned)
     _check_loads(planned, visible)
     _check_pairs(planned, visible)
+    _check_clear_steps(planned)
     _check_results(planned)
     _check_tickets(planned)
     return planned
@@ -95,6 +99,38 @@ def _check_pairs(planned, visible):
         assert np.array_equal(changes[request], expected), (
             f"request {request} goes wrong at (row, key) {np.argwhere(changes[request] != expected)[:4].tolist()}"
         )
+
+
+class _Keys(NamedTuple):
+    """As much of a job as decides its key tiles."""
+
+    first_key: tl.tensor
+    reach: tl.tuple
+
+
+@triton.jit
+def _count_clear_steps(table, T: tl.constexpr):
+    """A row of the table holds a first key, a reach and a step, which the count replaces."""
+    at = table + 8 * (tl.program_id(0) * STEPS_AT_ONCE + tl.arange(0, STEPS_AT_ONCE))
+    reach = tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5), tl.load(at + 6)
+    tl.store(at + 7, clear_steps_before(_Keys(tl.load(at), reach), tl.load(at + 7), T))
+
+
+def _check_clear_steps(planned):
+    """The steps that the Hopper kernel takes without a mask need none, and it takes one wherever it may."""
+    fields = "first_key", *planned.tables.work.items.reach._fields
+    rows, clear = [], []
+    for item in planned.items:
+        keys, in_a_row = [int(item[field]) for field in fields], 0
+        for step, masked in enumerate(planned.steps(item).masked[:-1], start=1):
+            rows.append([*keys, step])
+            clear.append(in_a_row := 0 if masked else in_a_row + 1)
+    programs = len(rows) // STEPS_AT_ONCE.value + 1
+    table = torch.zeros(programs * STEPS_AT_ONCE.value, 8, dtype=torch.int32, device=DEVICE)
+    table[: len(rows)] = torch.tensor(rows).view(-1, 8)
+    _count_clear_steps[(programs,)](table, planned.tiling)
+    counts = table[: len(rows), 7].cpu().numpy()
+    assert ((np.minimum(clear, 1) <= counts) & (counts <= clear)).all()
 
 
 def _check_results(planned):

@@ -89,7 +89,7 @@ class Planned:
         live_start, clear_start = np.where(in_prefix, 0, [[item.live_start], [item.clear_start]])
         live_end = np.where(in_prefix, item.lead_end, item.live_end)
         masked = (first_key < clear_start) | (first_key + self.tiling.keys > np.minimum(item.clear_end, live_end))
-        return KeyTile(first_key, live_start, live_end, masked, in_prefix)
+        return KeyTile(first_key, live_start, live_end, clear_start, masked, in_prefix)
 
     def loaded_keys(self, item):
         steps = self.steps(item)
