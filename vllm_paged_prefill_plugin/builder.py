@@ -16,7 +16,7 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from paged_prefill import PagedAttention, write_cache
 from vllm_paged_prefill_plugin import BACKEND_NAME, LOGGER_NAME
 from vllm_paged_prefill_plugin.context_parallel import ContextParallel
-from vllm_paged_prefill_plugin.layers import ENCODERS, Recipe, owner_of, views_of
+from vllm_paged_prefill_plugin.layers import ENCODERS, Recipe, check_fp8_queries, owner_of, views_of
 from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
 from vllm_paged_prefill_plugin.refusals import check_layer
@@ -36,6 +36,7 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
         layers = get_layers_from_vllm_config(vllm_config, Attention, layer_names)
         for layer in layers.values():
             check_layer(layer)
+        check_fp8_queries(vllm_config)
         self._first_layer = layers[layer_names[0]]  # vLLM groups only layers of one kind and shape.
         # vLLM cuts a batch into chunks on the host, so a drafter's graph cannot refresh them.
         self.supports_draft_decode_metadata_update = not isinstance(self._first_layer, ChunkedLocalAttention)
@@ -98,6 +99,7 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             f"{self._label}: {attention.kernel} kernel, {cache}, "
             f"{geometry.query_heads} query and {geometry.kv_heads} KV heads of size {geometry.head_size}, "
             f"prefix sharing {'on' if recipe.share_prefixes else 'off'}, "
+            f"{'fp8 queries on, ' if recipe.fp8_queries else ''}"
             f"{self.scratch.nbytes / 2**20:.1f} MiB of scratch for all groups"
         )
 

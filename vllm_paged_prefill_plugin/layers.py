@@ -5,14 +5,15 @@ from typing import Self
 
 import torch
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_layers_from_vllm_config
 from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 from paged_prefill import Geometry, KVCache, Limits, Mask, PagedAttention, Shard
+from paged_prefill.geometry import FP8_DTYPES
 from vllm_paged_prefill_plugin.refusals import refuse
-from vllm_paged_prefill_plugin.settings import Settings
+from vllm_paged_prefill_plugin.settings import SECTION, Settings
 
 QUANTISED_DTYPES = {
     "fp8": torch.float8_e4m3fn,
@@ -35,6 +36,7 @@ class Recipe:
     kernel: str
     share_prefixes: bool
     batch_invariant: bool
+    fp8_queries: bool
 
     @classmethod
     def of(cls, layer: Attention, page_size: int, config: VllmConfig) -> Self:
@@ -42,18 +44,25 @@ class Recipe:
         geometry = _geometry_of(layer, owner_of(layer, config), page_size)
         batch_invariant = envs.VLLM_BATCH_INVARIANT
         share_prefixes = settings.share_prefixes and layer.attn_type not in ENCODERS and not batch_invariant
-        return cls(geometry, limits, _mask_of(layer, limits, config), settings.kernel, share_prefixes, batch_invariant)
+        mask, fp8_queries = _mask_of(layer, limits, config), settings.fp8_queries and _reads_static_fp8(layer, config)
+        return cls(geometry, limits, mask, settings.kernel, share_prefixes, batch_invariant, fp8_queries)
 
     def make(self, scratch: torch.Tensor) -> PagedAttention:
         return PagedAttention(
-            *self._arguments(scratch.device), mask=self.mask, batch_invariant=self.batch_invariant, scratch=scratch
+            *self._arguments(scratch.device),
+            mask=self.mask,
+            batch_invariant=self.batch_invariant,
+            fp8_queries=self.fp8_queries,
+            scratch=scratch,
         )
 
     def scratch_bytes(self, device: torch.device) -> int:
         return PagedAttention.scratch_bytes(*self._arguments(device), batch_invariant=self.batch_invariant)
 
     def table_bytes(self, device: torch.device) -> int:
-        total = PagedAttention.bytes_needed(*self._arguments(device), batch_invariant=self.batch_invariant)
+        total = PagedAttention.bytes_needed(
+            *self._arguments(device), mask=self.mask, batch_invariant=self.batch_invariant
+        )
         return total - self.scratch_bytes(device)
 
     def _arguments(self, device: torch.device) -> tuple[Geometry, Limits, torch.device, str, bool]:
@@ -74,6 +83,21 @@ def views_of(kv_cache: torch.Tensor, owner: Attention) -> KVCache:
         key_scales, value_scales = (owner.get_buffer(name).view(-1) for name in ("_k_scale", "_v_scale"))
         return cache._replace(key_scales=key_scales, value_scales=value_scales)
     return cache
+
+
+def check_fp8_queries(config: VllmConfig) -> None:
+    layers = get_layers_from_vllm_config(config, Attention).values()
+    if Settings.from_config(config).fp8_queries and not any(_reads_static_fp8(layer, config) for layer in layers):
+        raise ValueError(
+            f"{SECTION}.fp8_queries needs an fp8 KV cache with static scales, and no layer has one. "
+            "Use --kv-cache-dtype fp8, fp8_e4m3 or fp8_e5m2."
+        )
+
+
+def _reads_static_fp8(layer: Attention, config: VllmConfig) -> bool:
+    cache_type = owner_of(layer, config).kv_cache_dtype
+    in_fp8 = layer.attn_type not in ENCODERS and QUANTISED_DTYPES.get(cache_type) in FP8_DTYPES
+    return in_fp8 and not get_kv_quant_mode(cache_type).is_per_token_head
 
 
 def _geometry_of(layer: Attention, owner: Attention, page_size: int) -> Geometry:

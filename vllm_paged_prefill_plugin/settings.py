@@ -14,6 +14,7 @@ class Settings(BaseModel):
 
     kernel: Literal["auto", "hopper", "portable"] = "auto"
     share_prefixes: bool = True
+    fp8_queries: bool = False
 
     @field_validator("share_prefixes")  # Runs only on a value that the user gave.
     @classmethod

@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 import torch
 from batches import assert_fp8_rows_close, assert_rows_close
+from caches import round_rows_to_e4m3
 from engines import SMALL_ENGINE
 from models import HEAD_SIZE, KV_HEADS, QUERY_HEADS
 from vllm import EngineArgs
@@ -163,6 +164,17 @@ def check_quantised_queries(model):
     queries, keys, values = inputs = group.inputs()
     [output] = group.step([(query / 0.5).to(torch.float8_e4m3fn) for query in queries], keys, values)
     assert_rows_close(torch.cat(output), expected(inputs))
+
+
+def check_fp8_queries(model, settings, rounded):
+    """Returns the start-up line."""
+    group = Group(model, [{}], {"kv_cache_dtype": "fp8", "additional_config": {"paged_prefill": settings}})
+    queries, keys, values = group.inputs()
+    queries = [torch.randn_like(query) for query in queries]
+    [output] = group.step(queries, keys, values)
+    seen = [round_rows_to_e4m3(query) for query in queries] if rounded else queries
+    assert_rows_close(torch.cat(output), expected((seen, keys, values)))
+    return group.builder.describe()
 
 
 def check_fused_output(model):

@@ -59,6 +59,11 @@ def test_queries_that_the_model_quantised_keep_their_scale(on_cpu, tiny_llama):
     on_cpu("layer_rig.check_quantised_queries", tiny_llama)
 
 
+@pytest.mark.parametrize(("settings", "rounded"), [({}, False), ({"fp8_queries": True}, True)], ids=["default", "on"])
+def test_queries_are_rounded_to_fp8_only_on_request_and_the_log_says_so(on_cpu, tiny_llama, settings, rounded):
+    assert ("fp8 queries on" in on_cpu("layer_rig.check_fp8_queries", tiny_llama, settings, rounded)) == rounded
+
+
 def test_fused_fp8_output(on_cpu, tiny_llama):
     on_cpu("layer_rig.check_fused_output", tiny_llama)
 

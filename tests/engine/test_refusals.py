@@ -20,6 +20,10 @@ ENGINES = {
         },
         "paged_prefill.share_prefixes: .*VLLM_BATCH_INVARIANT",
     ),
+    "fp8 queries with scales for each token": (
+        {"kv_cache_dtype": "fp8_per_token_head", "additional_config": {"paged_prefill": {"fp8_queries": True}}},
+        "paged_prefill.fp8_queries needs an fp8 KV cache with static scales",
+    ),
     "another backend on the CPU": ({"attention_backend": "FLASH_ATTN"}, "PAGED_PREFILL_CPU=1 runs only PAGED_PREFILL"),
 }
 
@@ -27,6 +31,7 @@ SETTINGS = {
     "unknown key": ({"share_prefix": False}, "paged_prefill.share_prefix: Extra.*are kernel, share_prefixes"),
     "unknown kernel": ({"kernel": "fast"}, "paged_prefill.kernel: .*'auto', 'hopper' or 'portable'"),
     "string for a flag": ({"share_prefixes": "false"}, "paged_prefill.share_prefixes: .*boolean"),
+    "fp8 queries in 16 bits": ({"fp8_queries": True}, "paged_prefill.fp8_queries needs an fp8 KV cache"),
     "not an object": ("portable", "paged_prefill: .*dictionary"),
     "kernel for other hardware": ({"kernel": "hopper"}, "(?i)hopper"),
 }
