@@ -16,7 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from vllm_paged_prefill_plugin.cli.bench.options import fail
 from vllm_paged_prefill_plugin.cli.bench.results import STOCK_PEERS, Result, Run
-from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, family_table, worst_case
+from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, summary
 
 # Their cases differ in which peers apply, so a column for each peer would be mostly empty.
 BRIEF_SUITES = ("features", "fp8")
@@ -43,14 +43,14 @@ def main(
         fail("the files hold no results")
 
     for title, results in sections.items():
+        contenders = list(dict.fromkeys(name for result in results for name in result.contenders))
         if title.split()[0] in BRIEF_SUITES:
-            contenders, cases = [name for name in STOCK_PEERS if name != "fa3"], brief_table(results)
+            contenders, cases = list({*contenders, *STOCK_PEERS} - {"fa3", "cascade"}), brief_table(results)
         else:
-            contenders = list(dict.fromkeys(name for result in results for name in [*result.timings, *result.crashes]))
             table = CaseTable((result.case for result in results), contenders)
             cases = "\n".join([table.header(), *map(table.row, results)])
         heading = f"### {title[0].upper()}{title[1:]}"
-        print(heading, family_table(results, contenders), worst_case(results), f"{cases}\n", sep="\n\n")
+        print(heading, summary(results, contenders), f"{cases}\n", sep="\n\n")
     if chart:
         title, results = next(iter(sections.items()))
         draw(results, f"{runs[0].gpu}: {title}", chart)

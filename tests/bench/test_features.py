@@ -16,11 +16,12 @@ from vllm_paged_prefill_plugin.cli.bench.batch import OUTPUT_SCALE, Batch
 from vllm_paged_prefill_plugin.cli.bench.cases import Case
 from vllm_paged_prefill_plugin.cli.bench.contenders import CONTENDERS
 from vllm_paged_prefill_plugin.cli.bench.launch import Launch, unfused_output
-from vllm_paged_prefill_plugin.cli.bench.results import Peaks
+from vllm_paged_prefill_plugin.cli.bench.results import TOLERANCE, Peaks
 
 if not torch.cuda.is_available():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Otherwise vLLM finds no driver on import, and turns Triton off.
 
+# vLLM's Triton kernel takes each request's causal flag as an int32, and uses it as a condition.
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:tl.where with a non-boolean")
 
 PLAIN = Case("feature/small", (4, 1, 64), [(1, 1, 70), (1, 6, 36)])
@@ -78,6 +79,18 @@ def assert_right(contender, batch):
 @pytest.mark.parametrize("feature", FEATURES)
 def test_our_contender_is_right(feature, device):
     assert_right("ours", build(device, **FEATURES[feature][0]))
+
+
+@pytest.mark.parametrize("feature", ["e4m3", "e5m2"])
+def test_fp8_queries_are_right_only_by_the_limit_of_fp8_arithmetic(feature, device):
+    batch = build(device, **FEATURES[feature][0])
+    assert_right("ours-fp8", batch)
+    assert batch.error() > TOLERANCE
+
+
+@pytest.mark.parametrize("fields", [{}, {"cache": "int8"}, {"cache": "fp8_e4m3", "scales": "token"}], ids=str)
+def test_fp8_queries_decline_other_caches(fields):
+    assert CONTENDERS["ours-fp8"](build(**fields)) == []
 
 
 @pytest.mark.parametrize("feature", sorted(FEATURES.keys() - {"head-scales", "shard"}))

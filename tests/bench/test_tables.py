@@ -6,7 +6,7 @@ from pathlib import Path
 from vllm_paged_prefill_plugin.cli.bench.engine import Comparison, Side
 from vllm_paged_prefill_plugin.cli.bench.options import save
 from vllm_paged_prefill_plugin.cli.bench.results import H100, Result, Run, Timing
-from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, family_table, worst_case
+from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, family_table, summary, worst_case
 from vllm_paged_prefill_plugin.cli.bench.traffic import Outcome
 
 CONTENDERS = ["ours", "fa3", "fa4", "cascade"]
@@ -23,6 +23,15 @@ RESULTS = [
     result("decode/c", ours=200, fa3=100, crashes={"fa4": "RuntimeError: no such tile"}),
     result("decode/d", ours=1, fa3=100, wrong=["ours"]),
 ]
+
+FP8_RESULTS = [
+    Result(case, 64, "BLNHC", 50, {
+        "ours": Timing(ours, 40, 2e-3),
+        "ours-fp8": Timing(lossy, 40, 3e-2, error_limit=0.1),
+        "fa3": Timing(100, 40, 4e-2, error_limit=0.1),
+    })
+    for case, ours, lossy in [("e4m3/a", 125, 25), ("e4m3/b", 80, 100)]
+]  # fmt: skip
 
 
 def parse(table):
@@ -59,12 +68,32 @@ def test_a_peer_that_is_lossy_by_design_counts_and_shows_its_error():
     assert list(row.values()) == ["100.0", "fa4", "90.0", "0.90", "50%", "2.0e-03", "4.0e-02"]
 
 
+def test_an_fp8_cache_shows_both_speedups_and_all_three_errors():
+    table = CaseTable(["e4m3/a"], ["ours", "ours-fp8", "fa3"])
+    for text in brief_table(FP8_RESULTS), f"{table.header()}\n{table.row(FP8_RESULTS[0])}":
+        row = parse(text)["e4m3/a"]
+        assert [row[name] for name in ("ours-fp8", "vs stock", "fp8 vs stock")] == ["25.0", "0.80", "4.00"]
+        assert [row[name] for name in ("error", "fp8 error", "stock error")] == ["2.0e-03", "3.0e-02", "4.0e-02"]
+
+
+def test_the_summary_sets_fp8_queries_beside_the_default_on_the_same_cases():
+    table, _, default, lossy = summary([*RESULTS, *FP8_RESULTS], [*CONTENDERS, "ours-fp8"]).split("\n\n")
+    row = parse(table)["e4m3"]
+    assert (row["fp8 vs stock"], row["worst vs stock"], row["worst fp8 vs stock"]) == ("2.00", "0.80", "1.00")
+    assert "mean of ours is 1.00. The worst case is e4m3/a, at 0.80" in default
+    assert "mean of ours-fp8 is 2.00. The worst case is e4m3/b, at 1.00" in lossy
+
+
 def test_the_report_script_rebuilds_the_tables_from_a_results_file(tmp_path):
-    save(Run("a GPU", {}, H100, {"serving": RESULTS, "features": RESULTS}), tmp_path / "results.json")
+    save(
+        Run("a GPU", {}, H100, {"serving": RESULTS, "features": RESULTS, "fp8": FP8_RESULTS}), tmp_path / "results.json"
+    )
     command = [sys.executable, "-m", "docs.report", tmp_path / "results.json"]
     printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
     assert family_table(RESULTS, CONTENDERS) in printed
     assert brief_table(RESULTS) in printed
+    assert summary(FP8_RESULTS, ["ours-fp8", "fa4"]) in printed
+    assert brief_table(FP8_RESULTS) in printed
 
 
 def test_the_engine_table_takes_medians_and_shows_the_range_of_the_speedup():

@@ -132,6 +132,11 @@ class Case:
         return changed - {"shared", "spread"}
 
     @property
+    def static_fp8(self) -> bool:
+        """Whether the cache is in fp8, with static scales."""
+        return self.cache in ("fp8_e4m3", "fp8_e5m2") and self.scales != "token"
+
+    @property
     def query_lens(self) -> list[int]:
         return [new for count, new, _ in self.requests for _ in range(count)]
 

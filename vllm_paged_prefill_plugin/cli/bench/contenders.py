@@ -14,6 +14,7 @@ from paged_prefill import KVCache, Limits, PagedAttention, Tuning
 from .batch import Batch, Layer
 from .flash_peers import cascade, fa2, fa3, fa4
 from .launch import Contender, Launch, unfused_output
+from .results import OURS_FP8
 from .triton_peer import vllm_triton
 
 # What `vllm serve` gives Llama-3.1 on an H100.
@@ -23,8 +24,16 @@ FLASHINFER_HEAD_SIZES = (64, 128, 256, 512)
 FLASHINFER_FEATURES = {"window", "chunk", "soft_cap", "page_size", "cache", "fp8_output"}
 
 
-def ours(batch: Batch, kernel: str = "auto", share_prefixes: bool = True, tuning: Tuning | None = None) -> list[Launch]:
+def ours(
+    batch: Batch,
+    kernel: str = "auto",
+    share_prefixes: bool = True,
+    tuning: Tuning | None = None,
+    fp8_queries: bool = False,
+) -> list[Launch]:
     case, encoder = batch.case, batch.case.kind == "encoder"
+    if fp8_queries and not case.static_fp8:
+        return []
     limits = Limits(
         requests=max(SERVING_LIMITS.requests, triton.next_power_of_2(batch.requests)),
         tokens=max(SERVING_LIMITS.tokens, triton.next_power_of_2(batch.tokens)),
@@ -32,7 +41,7 @@ def ours(batch: Batch, kernel: str = "auto", share_prefixes: bool = True, tuning
     )
     attention = PagedAttention(
         batch.geometry, limits, batch.device, kernel, share_prefixes, tuning or Tuning(),
-        mask=batch.mask, batch_invariant=case.batch_invariant,
+        mask=batch.mask, batch_invariant=case.batch_invariant, fp8_queries=fp8_queries,
     )  # fmt: skip
 
     if encoder:
@@ -58,7 +67,8 @@ def ours(batch: Batch, kernel: str = "auto", share_prefixes: bool = True, tuning
     layers = [
         partial(run, x.query, KVCache.from_ragged(*x.ragged) if encoder else x.cache, x.output) for x in batch.layers
     ]
-    return [Launch(layers, plan, [f"{attention.kernel} kernel", f"{spared / max(held, 1):.0%} of KV reads spared"])]
+    notes = [f"{attention.kernel} kernel", f"{spared / max(held, 1):.0%} of KV reads spared"]
+    return [Launch(layers, plan, notes, fp8_arithmetic=fp8_queries)]
 
 
 @unfused_output
@@ -108,6 +118,7 @@ def _flashinfer_workspace(device: torch.device) -> Tensor:
 
 CONTENDERS: dict[str, Contender] = {
     "ours": ours,
+    OURS_FP8: partial(ours, fp8_queries=True),
     "ours-portable": partial(ours, kernel="portable"),
     "fa2": fa2,
     "fa3": fa3,

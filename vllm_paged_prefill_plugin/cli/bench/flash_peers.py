@@ -133,6 +133,7 @@ def _fa4_mask(batch: Batch) -> dict[str, Any]:
     from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
     if batch.mask.open_prefix:
+        # vLLM leaves `causal` on here. On sm_90, FA4 then ignores the mask function, and its answer is wrong.
         tensors = [batch.prefix_lens, batch.to_device(np.array([case.window]))]
         return {"mask_mod": _make_rswa_mask_mod(), "aux_tensors": tensors, "window_size": None}
 

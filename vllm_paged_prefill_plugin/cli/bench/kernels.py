@@ -12,8 +12,8 @@ import typer
 
 from .cases import SUITES, Case, Layout, load_cases
 from .options import JsonPath, Only, fail, save, select
-from .results import H100, Peaks, Result, Run
-from .tables import CaseTable, family_table, worst_case
+from .results import H100, OURS_FP8, Peaks, Result, Run
+from .tables import CaseTable, summary
 
 if TYPE_CHECKING:
     from .launch import Contender
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 LEGEND = """\
 Times are microseconds a layer; 'plan' is a step's planning on the GPU, and 'host' the host's time for an eager call.
 'vs' is our speed-up, and 'stock' the fastest peer but cascade. 'error' is relative, against float64 on the cache as
-stored. A peer's time includes quantising an fp8 output, but not quantising its query for an fp8 cache."""
+stored. A peer's time includes quantising an fp8 output, but not quantising its query for an fp8 cache.
+'fp8' is ours-fp8, which rounds its queries to fp8 within the timed kernel."""
 
 
 def command(
@@ -39,9 +40,9 @@ def command(
         str | None,
         typer.Option(
             metavar="NAMES",
-            help="Comma-separated, from ours, ours-portable, fa2, fa3, fa4, triton (vLLM's), flashinfer and cascade "
-            "(two passes of FA3). A peer runs the cases that its vLLM backend serves.",
-            show_default="ours and every installed peer",
+            help="Comma-separated, from ours, ours-fp8 (fp8_queries), ours-portable, fa2, fa3, fa4, triton (vLLM's), "
+            "flashinfer and cascade (two passes of FA3). A peer runs the cases that its vLLM backend serves.",
+            show_default="ours, ours-fp8 and every installed peer",
         ),
     ] = None,
     flashinfer_head_size: Annotated[
@@ -73,9 +74,9 @@ def command(
 
     # A lone contender has no others to take down with it, and starts sooner in this process.
     measure = Worker().run if len(chosen) > 1 else Trial.run
-    names = list(chosen)
-    subjects = [name for name in names if _is_ours(name)]
     for suite, size, order in product(suites, page_size, layout):
+        names = [name for name in chosen if name != OURS_FP8 or any(case.static_fp8 for case in suites[suite])]
+        subjects = [name for name in names if _is_ours(name) and (name != OURS_FP8 or "ours" not in names)]
         table = CaseTable((case.name for case in suites[suite]), names, *subjects[:1])
         typer.echo(f"\n{suite}, page size {size}, layout {order}\n\n{table.header()}")
         results = []
@@ -90,7 +91,7 @@ def command(
             typer.echo(table.row(result))
             _report_faults(result)
         for subject in subjects:
-            typer.echo(f"\n{family_table(results, names, subject)}\n\n{worst_case(results, subject)}")
+            typer.echo(f"\n{summary(results, names, subject)}")
 
     if failed := [r.case for results in run.suites.values() for r in results if any(map(_is_ours, r.faults))]:
         fail(f"our kernels failed on {', '.join(dict.fromkeys(failed))}", code=1)

@@ -24,7 +24,7 @@ class Launch:
     plan: Callable[[], object] | None = None
     notes: Sequence[str] = ()
     fp8_arithmetic: bool = False
-    """Queries and probabilities are rounded to e4m3 by design."""
+    """Queries, and in a peer probabilities too, are rounded to e4m3 by design."""
     context_only: bool = False
     """The output leaves out the keys of the new tokens."""
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 STOCK_PEERS = ("fa2", "fa3", "fa4", "triton", "flashinfer")
+OURS_FP8 = "ours-fp8"
 
 # Rounding the probabilities and the output to bf16 costs about 2.5e-3. Losing 64 keys of 100,000 costs 2.5e-2.
 TOLERANCE = 1e-2
@@ -52,6 +53,10 @@ class Result:
     @property
     def family(self) -> str:
         return self.case.partition("/")[0]
+
+    @property
+    def contenders(self) -> list[str]:
+        return [*self.timings, *self.crashes]
 
     @property
     def faults(self) -> dict[str, str]:

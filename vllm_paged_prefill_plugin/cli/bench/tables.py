@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
-from .results import STOCK_PEERS, Result
+from .results import OURS_FP8, STOCK_PEERS, Result
 
 Column = tuple[str, str, Callable[[Result], float | None]]  # heading, format, value
 
@@ -44,20 +44,33 @@ class CaseTable:
         return self.table.header()
 
     def row(self, result: Result) -> str:
-        times = ("failed" if name in result.faults else _cell(result.time(name), ".1f") for name in self.contenders)
+        times = (_time(result, name) for name in self.contenders)
         figures = (_cell(value(result), spec) for _, spec, value in self.columns)
         return self.table.row(result.case, f"{result.floor_us:.1f}", *times, *figures)
 
 
-def brief_table(results: Iterable[Result], subject: str = "ours") -> str:
+def brief_table(results: Sequence[Result], subject: str = "ours") -> str:
     """A row for each case: `subject` beside the fastest stock peer alone."""
-    columns = [*_speedups(STOCK_PEERS, subject)[:1], _floor_share(subject), *_errors(subject)]
+    lossy = [OURS_FP8] if any(OURS_FP8 in result.contenders for result in results) else []
+    speedups = [_speedup("vs stock", subject, STOCK_PEERS), *_fp8_speedup(lossy, subject)]
+    columns = [*speedups, _floor_share(subject), *_errors(lossy, subject)]
     rows = []
     for result in results:
-        own = "failed" if subject in result.faults else _cell(result.time(subject), ".1f")
+        own = (_time(result, name) for name in [subject, *lossy])
         stock = result.fastest(*STOCK_PEERS) or "", _cell(result.time(*STOCK_PEERS), ".1f")
-        rows.append([result.case, own, *stock, *(_cell(value(result), spec) for _, spec, value in columns)])
-    return markdown(["case", subject, "fastest stock", "its time", *(heading for heading, _, _ in columns)], rows)
+        rows.append([result.case, *own, *stock, *(_cell(value(result), spec) for _, spec, value in columns)])
+    headings = ["case", subject, *lossy, "fastest stock", "its time", *(heading for heading, _, _ in columns)]
+    return markdown(headings, rows)
+
+
+def summary(results: Sequence[Result], contenders: Sequence[str], subject: str = "ours") -> str:
+    """The means and the worst case of `subject`, and again beside those of fp8 queries on the cases that ran both."""
+    paragraphs = [family_table(results, contenders, subject), worst_case(results, subject)]
+    both = [result for result in results if OURS_FP8 in result.contenders]
+    for name in (subject, OURS_FP8) if both and _beside_fp8(contenders, subject) else ():
+        mean = _mean([result.speedup(name, *STOCK_PEERS) for result in both], ".2f") or "unknown"
+        paragraphs.append(f"On fp8 caches with static scales, the mean of {name} is {mean}. {worst_case(both, name)}")
+    return "\n\n".join(paragraphs)
 
 
 def family_table(results: Sequence[Result], contenders: Sequence[str], subject: str = "ours") -> str:
@@ -66,13 +79,15 @@ def family_table(results: Sequence[Result], contenders: Sequence[str], subject: 
     for result in results:
         families[result.family].append(result)
     columns = _standing(contenders, subject)
+    extremes = [_speedup("vs stock", subject, STOCK_PEERS), *_fp8_speedup(contenders, subject)]
 
     rows = []
     for family, members in [*families.items(), ("all", results)]:
         means = (_mean([value(result) for result in members], spec) for _, spec, value in columns)
-        worst = min(filter(None, (result.speedup(subject, *STOCK_PEERS) for result in members)), default=None)
-        rows.append([family, str(len(members)), *means, _cell(worst, ".2f")])
-    return markdown([f"{subject}, by family", "cases", *(heading for heading, _, _ in columns), "worst vs stock"], rows)
+        worst = (_cell(min(filter(None, map(value, members)), default=None), spec) for _, spec, value in extremes)
+        rows.append([family, str(len(members)), *means, *worst])
+    headings = [*(heading for heading, _, _ in columns), *(f"worst {heading}" for heading, _, _ in extremes)]
+    return markdown([f"{subject}, by family", "cases", *headings], rows)
 
 
 def worst_case(results: Iterable[Result], subject: str = "ours") -> str:
@@ -85,35 +100,45 @@ def worst_case(results: Iterable[Result], subject: str = "ours") -> str:
 
 
 def _standing(contenders: Sequence[str], subject: str) -> list[Column]:
-    return [*_speedups(contenders, subject), _floor_share(subject)]
+    return [*_speedups(contenders, subject), *_fp8_speedup(contenders, subject), _floor_share(subject)]
 
 
 def _floor_share(subject: str) -> Column:
     return "of floor", ".0%", lambda result: _ratio(result.floor_us, result.time(subject))
 
 
-def _errors(subject: str) -> list[Column]:
+def _errors(contenders: Sequence[str], subject: str) -> list[Column]:
     def stock_error(result: Result) -> float | None:
         return result.timings[name].error if (name := result.fastest(*STOCK_PEERS)) else None
 
-    return [("error", ".1e", _figure(subject, "error")), ("stock error", ".1e", stock_error)]
+    lossy = [("fp8 error", ".1e", _figure(OURS_FP8, "error"))] if _beside_fp8(contenders, subject) else []
+    return [("error", ".1e", _figure(subject, "error")), *lossy, ("stock error", ".1e", stock_error)]
 
 
 def _figure(name: str, field: str) -> Callable[[Result], float | None]:
     return lambda result: getattr(result.timings[name], field) if name in result.timings else None
 
 
-def _speedups(contenders: Sequence[str], subject: str) -> list[Column]:
-    def over(heading: str, rivals: Sequence[str]) -> Column:
-        return heading, ".2f", lambda result: result.speedup(subject, *rivals)
+def _speedup(heading: str, subject: str, rivals: Sequence[str]) -> Column:
+    return heading, ".2f", lambda result: result.speedup(subject, *rivals)
 
+
+def _fp8_speedup(contenders: Sequence[str], subject: str) -> list[Column]:
+    return [_speedup("fp8 vs stock", OURS_FP8, STOCK_PEERS)] if _beside_fp8(contenders, subject) else []
+
+
+def _beside_fp8(contenders: Sequence[str], subject: str) -> bool:
+    return OURS_FP8 in contenders and subject != OURS_FP8
+
+
+def _speedups(contenders: Sequence[str], subject: str) -> list[Column]:
     rivals = {"vs stock": STOCK_PEERS, "vs fa3": ["fa3"], "vs cascade": ["cascade"]}
-    return [over(heading, names) for heading, names in rivals.items() if set(names) & set(contenders)]
+    return [_speedup(heading, subject, names) for heading, names in rivals.items() if set(names) & set(contenders)]
 
 
 def _costs(contenders: Sequence[str], subject: str) -> list[Column]:
     columns = [
-        *_errors(subject),
+        *_errors(contenders, subject),
         ("fa4 error", ".1e", _figure("fa4", "error")),
         ("plan", ".1f", _figure(subject, "plan_us")),
         ("plan host", ".0f", _figure(subject, "plan_host_us")),
@@ -134,6 +159,10 @@ def _mean(values: Sequence[float | None], spec: str) -> str:
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator is not None and denominator else None
+
+
+def _time(result: Result, name: str) -> str:
+    return "failed" if name in result.faults else _cell(result.time(name), ".1f")
 
 
 def _cell(value: float | None, spec: str) -> str:
