@@ -108,7 +108,8 @@ class PagedAttention:
         must exist: to check would take a sync.
 
         `causal` may be a bool tensor with a flag for each request. `spans` is `[requests, any number, 2]`: the first
-        and last position of each, or padding where the first is not below the last. For it and `prefix_lens` see `Mask`.
+        and last position of each, or padding where the first is not below the last. `Mask` says what it and
+        `prefix_lens` mean.
         """
         check_indices("cu_seqlens_q", cu_seqlens_q, 1, torch.int32, self.device)
         check_indices("seq_lens", seq_lens, 1, torch.int32, self.device)
@@ -146,17 +147,17 @@ class PagedAttention:
         Rows past the last request, and rows that see no key, become zero. `lse`, if given, is a contiguous float32
         `[tokens, query heads]` that receives each row's log-sum-exp in natural log.
 
-        A logit x becomes `soft_cap * tanh(x / soft_cap)`, and then loses its head's ALiBi slope times the key's distance
-        behind the query, or times the square root of that. A head's sink is one more logit, whose value is zero. With
-        `output_scale`, the output is divided by it and saturated to float8_e4m3fn.
+        A logit x becomes `soft_cap * tanh(x / soft_cap)`, and then loses its head's ALiBi slope times the key's
+        distance behind the query, or times the square root of that. A head's sink is one more logit, whose value is
+        zero. With `output_scale`, the output is divided by it and saturated to float8_e4m3fn.
         """
         if alibi_sqrt and alibi_slopes is None:
             raise ValueError("alibi_sqrt needs alibi_slopes")
         self._check_tensors(query, cache, output, lse, output_scale)
         self._check_scoring(scale, soft_cap, alibi_slopes, sinks)
-        slopes = (None, alibi_slopes) if alibi_sqrt else (alibi_slopes, None)
+        slopes, root_slopes = (None, alibi_slopes) if alibi_sqrt else (alibi_slopes, None)
         cap = None if soft_cap is None else float(soft_cap)
-        layer = Layer(float(scale), cap, *slopes, sinks, *cache.scale_arguments(), output_scale, lse)
+        layer = Layer(float(scale), cap, slopes, root_slopes, sinks, *cache.scale_arguments(), output_scale, lse)
         variant = variant_of(layer)
         launch = self._launchers.get(variant) or self._launchers.setdefault(variant, self._make_launchers(layer))
         tokens = query.shape[0]

@@ -43,7 +43,10 @@ class KVCache(NamedTuple):
         if found != needed:
             raise ValueError(f"packed must have {needed} bytes in its last axis, not {found}")
         cells = packed.view(dtype)
-        keys, values = cells[..., :head_size], cells.narrow(-1, _row_bytes(head_size, dtype) // dtype.itemsize, value_size)
+        keys, values = (
+            cells[..., :head_size],
+            cells.narrow(-1, _row_bytes(head_size, dtype) // dtype.itemsize, value_size),
+        )
         if not token_scales:
             return cls(keys, values)
         scales = packed.view(torch.float32)[..., -ROW_ALIGNMENT // torch.float32.itemsize :]

@@ -27,7 +27,6 @@ class Tuning:
     """Cut every row tile's keys into this many pieces, at most one a key tile and as far as scratch allows."""
     workers: int | None = None
     """Programs of the persistent kernel."""
-    experiment: tuple = ()
 
     def __post_init__(self) -> None:
         if self.splits is not None and not 1 <= self.splits <= MOST_SPLITS:
@@ -60,12 +59,6 @@ class Tiling:
     open_prefix: bool
     batch_invariant: bool
     fp8_queries: bool
-    experiment: tuple = ()
-
-    def __getattr__(self, name):
-        if name.startswith("x_"):
-            return dict(self.experiment).get(name[2:], 0)
-        raise AttributeError(name)
 
 
 def choose_tiling(
@@ -123,6 +116,5 @@ def choose_tiling(
         windowed=mask.window is not None,
         open_prefix=mask.open_prefix,
         batch_invariant=batch_invariant,
-        fp8_queries=fp8_queries or bool(dict(tuning.experiment).get('q1')),
-        experiment=tuning.experiment,
+        fp8_queries=fp8_queries,
     )

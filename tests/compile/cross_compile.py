@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paged_prefill import KVCache, Limits, PagedAttention, Tuning, write_cache
+from paged_prefill import Geometry, KVCache, Limits, Mask, PagedAttention, Tuning, write_cache
 from paged_prefill.launch import Launcher
 
 
@@ -35,18 +35,26 @@ CHIPS = {
 }
 
 
-def compile_for(chip, kernel, geometry, calls, with_lse=False):
+class Variant(NamedTuple):
+    geometry: Geometry
+    mask: Mask = Mask()
+    options: tuple = ()
+    """Names of the arguments of PagedAttention() and run() to turn on, and "token_scales"."""
+
+
+def compile_for(chip, kernel, variant, calls):
     """Maps the name of each kernel that `calls` ("plan", "run", "write") launch to its shared bytes and its binary."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     with TemporaryDirectory() as folder:
         results = Path(folder, "results")
-        order = pickle.dumps((CHIPS[chip].target, kernel, geometry, calls, with_lse))
+        order = pickle.dumps((CHIPS[chip].target, kernel, tuple(variant), calls))
         subprocess.run([sys.executable, __file__, results], input=order, env=environment, check=True)
         return pickle.loads(results.read_bytes())
 
 
-def _compile(target, kernel, geometry, calls, with_lse):
+def _compile(target, kernel, variant, calls):
+    geometry, mask, options = variant
     triton.runtime.driver.set_active(
         mock.Mock(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
@@ -54,15 +62,30 @@ def _compile(target, kernel, geometry, calls, with_lse):
     def blank(*shape, dtype=geometry.dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    attention = PagedAttention(geometry, Limits(1024, 8192, 131072), "meta", kernel, tuning=Tuning(workers=132))
-    query, key = (blank(5, heads, geometry.head_size) for heads in (geometry.query_heads, geometry.kv_heads))
-    cache = KVCache.from_packed(blank(7, geometry.kv_heads, geometry.page_size, 2 * geometry.head_size))
-    lse = blank(5, geometry.query_heads, dtype=torch.float32) if with_lse else None
-    metadata = blank(4, dtype=torch.int32), blank(3, dtype=torch.int32), blank(3, 2, dtype=torch.int32)
+    def chosen(**values):
+        return {name: value for name, value in values.items() if name in options}
+
+    limits, flags = Limits(1024, 8192, 131072), chosen(batch_invariant=True, fp8_queries=True)
+    attention = PagedAttention(geometry, limits, "meta", kernel, tuning=Tuning(workers=132), mask=mask, **flags)
+    heads, kv_heads, token_scales = geometry.query_heads, geometry.kv_heads, "token_scales" in options
+    query, key, value = (
+        blank(5, heads, geometry.head_size),
+        *(blank(5, kv_heads, size) for size in (geometry.head_size, geometry.value_size)),
+    )
+    output_dtype = torch.float8_e4m3fn if "output_scale" in options else geometry.dtype
+    output = blank(5, heads, geometry.value_size, dtype=output_dtype)
+    cell = KVCache.cell_bytes(geometry.head_size, geometry.value_size, geometry.cache_dtype, token_scales)
+    cache = KVCache.from_packed(blank(7, kv_heads, geometry.page_size, cell, dtype=torch.uint8), geometry, token_scales)
+    scalar, per_head = blank(1, dtype=torch.float32), blank(heads, dtype=torch.float32)
+    if geometry.cache_dtype != geometry.dtype and not token_scales:
+        cache = cache._replace(key_scales=scalar, value_scales=scalar)
+    lse, lengths = blank(5, heads, dtype=torch.float32), blank(3, dtype=torch.int32)
+    extras = chosen(lse=lse, soft_cap=30.0, alibi_slopes=per_head, alibi_sqrt=True, sinks=per_head, output_scale=scalar)
+    metadata = blank(4, dtype=torch.int32), lengths, blank(3, 2, dtype=torch.int32)
     actions = {
-        "plan": lambda: attention.plan(*metadata),
-        "write": lambda: write_cache(key, key, cache, blank(5, dtype=torch.int64)),
-        "run": lambda: attention.run(query, cache, query, 0.1, lse),
+        "plan": lambda: attention.plan(*metadata, prefix_lens=lengths if mask.open_prefix else None),
+        "write": lambda: write_cache(key, value, cache, blank(5, dtype=torch.int64)),
+        "run": lambda: attention.run(query, cache, output, 0.1, **extras),
     }
 
     compiled = {}

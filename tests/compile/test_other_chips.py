@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from cross_compile import CHIPS, compile_for
+from cross_compile import CHIPS, Variant, compile_for
 
-from paged_prefill import Geometry
+from paged_prefill import Geometry, Mask, Shard
 
 PLANNER = {"survey", "file_spans", "find_overruns", "queue_items", "describe_rows", "_open_queues"}
 LAYER = {"_write", "portable_attention", "merge"}
@@ -18,11 +18,13 @@ def assert_all_fit(compiled, names, chip):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_every_kernel_compiles_and_fits(chip):
-    compiled = compile_for(chip, "portable", Geometry(32, 8, 128, 16, torch.bfloat16), ["plan", "write", "run"])
-    assert_all_fit(compiled, PLANNER | LAYER, chip)
+    cache_dtype = torch.float8_e5m2 if chip == "sm_80" else torch.float8_e4m3fn
+    geometry = Geometry(32, 8, 120, 16, torch.bfloat16, cache_dtype=cache_dtype)
+    variant = Variant(geometry, Mask(4096, spans=True, shard=Shard(1, 2)), ("soft_cap", "sinks", "lse"))
+    assert_all_fit(compile_for(chip, "portable", variant, ["plan", "write", "run"]), PLANNER | LAYER, chip)
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_largest_heads_fit(chip):
-    compiled = compile_for(chip, "portable", Geometry(8, 4, 256, 48, torch.float16), ["write", "run"], with_lse=True)
-    assert_all_fit(compiled, LAYER, chip)
+    variant = Variant(Geometry(8, 4, 512, 48, torch.float16), Mask(), ("alibi_slopes", "alibi_sqrt"))
+    assert_all_fit(compile_for(chip, "portable", variant, ["write", "run"]), LAYER, chip)

@@ -1,13 +1,12 @@
 """Loads a key tile with TMA, a box for each run. `descriptors` says how a box leaves out keys that are not live."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from paged_prefill.core.jobs import Job
-from paged_prefill.core.views import CacheView
 from paged_prefill.core.visibility import KeyTile
 from paged_prefill.hopper.ring import Ring
 
@@ -19,8 +18,9 @@ class Stream(NamedTuple):
     """Keys or values on their way from the cache into a ring."""
 
     boxes: tma.tensor_descriptor
-    view: CacheView
-    scales: CacheView
+    view: Any
+    """Like `scales`, a `CacheView` or None."""
+    scales: Any
     ring: Ring
 
 

@@ -35,7 +35,7 @@ def _describe(
     page_stride, head_stride, token_stride, _ = strides
     return TensorDescriptor(
         Address(address, dtype),
-        [pages, heads, page_size, run, head_size],
+        [pages, heads, max(page_size, 1), run, head_size],
         [page_stride, head_stride, token_stride, token_stride, 1],
         [1, 1, 1, run, slab],
         gl.NVMMASharedLayout(slab * dtype.itemsize, 8 * dtype.itemsize, rank=5),

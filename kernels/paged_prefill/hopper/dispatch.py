@@ -35,7 +35,9 @@ def receive(jobs: Ring, turn: gl.tensor, T: gl.constexpr) -> Job:
     jobs.wait(turn)
     fields: gl.tuple = ()
     for field in gl.static_range(PLAIN_FIELDS + REACH_FIELDS):
-        fields += (read_scalar(jobs.buffer(turn), field) if field < PLAIN_FIELDS + reach_fields(T) else gl.to_tensor(0),)
+        fields += (
+            read_scalar(jobs.buffer(turn), field) if field < PLAIN_FIELDS + reach_fields(T) else gl.to_tensor(0),
+        )
     jobs.release(turn)
     return Job(*(fields[:PLAIN_FIELDS] + (Reach(*fields[PLAIN_FIELDS:]),)))  # noqa: RUF005
 

@@ -13,10 +13,11 @@ from paged_prefill.core.layer import Layer
 from paged_prefill.core.views import CacheView, HeadsView
 from paged_prefill.geometry import Geometry
 from paged_prefill.hopper.boxes import Stream
+from paged_prefill.hopper.buffers import Rings, make_staging_ring, make_tile_ring
 from paged_prefill.hopper.descriptors import cache_descriptors
 from paged_prefill.hopper.dispatch import dispatch_jobs, make_job_ring
 from paged_prefill.hopper.loaders import load_cache, load_queries
-from paged_prefill.hopper.memory import Memory, Rings, divide_memory, make_staging_ring, make_tile_ring
+from paged_prefill.hopper.memory import Memory, divide_memory
 from paged_prefill.hopper.registers import WARPGROUPS
 from paged_prefill.hopper.relay import make_relay
 from paged_prefill.hopper.warpgroup import compute
@@ -45,6 +46,8 @@ def _warps_and_registers(memory: Memory) -> tuple[tuple[int, ...], tuple[int, ..
     """For each role but the first, which has four warps and the registers that are left."""
     widening = bool(memory.keys.staged) + bool(memory.values.staged)
     computing, loading = (232, 40) if not widening else (216, 40) if memory.gathers_edges else (224, 24)
+    if memory.leading_parts == 1:
+        loading = 24
     return (4, 1, 1, 1, 1) + (4 // max(widening, 1),) * widening, (computing,) + (loading,) * 4 + (40,) * widening
 
 
@@ -84,7 +87,8 @@ def _assign_roles(
         (
             (compute, (rings, outputs, layer, work, 0, M, T)),
             (compute, (rings, outputs, layer, work, 1, M, T)),
-            (load_cache, ((keys, values), rings.jobs, wanted, work, (KEYS, VALUES), T)) if M.one_loader
+            (load_cache, ((keys, values), rings.jobs, wanted, work, (KEYS, VALUES), T))
+            if M.one_loader
             else (load_cache, ((keys,), rings.jobs, wanted, work, (KEYS,), T)),
             (_idle, ()) if M.one_loader else (load_cache, ((values,), rings.jobs, None, work, (VALUES,), T)),
             (load_queries, (queries, rings.query, rings.jobs, work, QUERIES, T)),

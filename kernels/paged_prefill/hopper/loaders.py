@@ -9,9 +9,9 @@ from paged_prefill.core.jobs import Job
 from paged_prefill.core.views import HeadsView, locate_rows, locate_slots
 from paged_prefill.core.visibility import KeyTile, key_tile, locate_keys
 from paged_prefill.hopper.boxes import UNROLLED_RUNS, Stream, find_runs, load_runs
+from paged_prefill.hopper.buffers import BLOCK_ROWS
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, prefetch_rows
-from paged_prefill.hopper.memory import BLOCK_ROWS
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
 from paged_prefill.plan.tables import NARROW, WIDE, Work

@@ -15,8 +15,8 @@ from paged_prefill.core.jobs import Job
 from paged_prefill.core.layer import Layer, Scoring, change_scores
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.visibility import clear_steps_before, key_tile
+from paged_prefill.hopper.buffers import Rings
 from paged_prefill.hopper.columns import NO_SHIFT, Shift, column_keys, hide_columns, seen_columns, shift_of
-from paged_prefill.hopper.memory import Rings
 from paged_prefill.hopper.query import query_operand
 from paged_prefill.hopper.registers import (
     ROWS,
@@ -72,13 +72,13 @@ class State(NamedTuple):
 
 
 @gluon.jit
-def _start_scores(task: Task, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> gl.base_value:
+def _start_scores(task: Task, turn: gl.tensor, stage: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> gl.base_value:
     scores = gl.zeros([ROWS, T.keys], gl.float32, accumulator_layout(T.keys, 8 if M.fp8_terms else 16))
     # The small term goes first, since in fp8 the tensor cores drop what lies 14 bits below the sum so far.
     for term in gl.static_range(2 if M.fp8_terms == 2 else 1):
         for part in gl.static_range(len(M.keys.parts)):
             query = query_operand(task.query, task.rings.query, task.query_turn, turn, part, term, M)
-            keys = task.rings.key.buffer(turn, part).slice(0, M.keys.parts[part], 1).permute((1, 0))
+            keys = task.rings.key.parts[part].index(stage).slice(0, M.keys.parts[part], 1).permute((1, 0))
             scores = warpgroup_mma(query, keys, scores, use_acc=term + part > 0, is_async=True)
     return scores
 
@@ -132,7 +132,7 @@ def _careful_step(
         if not M.values.staged:
             rings.value.wait(turn)
         fence_async_shared()  # Only then do the tensor cores see what cp.async wrote.
-    scores = _start_scores(task, turn, M, T)
+    scores = _start_scores(task, turn, rings.key.stage(turn), M, T)
     sums, totals, tile = state.sums, state.totals, key_tile(task.job, step, T)
     shift = NO_SHIFT if M.gathers_edges else shift_of(tile, T)
     seen = seen_columns(task.rows, tile, shift, T)
@@ -146,15 +146,19 @@ def _careful_step(
     weights = weigh(scores, top, exact_scale(top, scale))
     if step < task.job.steps - 1:
         sums, totals = _rescaled(sums, totals, decay(state.top, top))
-    return State(pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top, gl.to_tensor(True))
+    return State(
+        pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top, gl.to_tensor(True)
+    )
 
 
 @gluon.jit
-def _quick_step(state: State, task: Task, step: gl.tensor, scales: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+def _quick_step(
+    state: State, task: Task, step: gl.tensor, stage: gl.tensor, scales: gl.tensor, M: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
     """Weigh the next tile while the last one's values are multiplied. Also returns whether it was too heavy."""
     PARTS: gl.constexpr = len(state.sums)
     rings, turn = task.rings, task.last_turn - step
-    scores = _start_scores(task, turn, M, T)
+    scores = _start_scores(task, turn, stage, M, T)
     # A release costs a barrier, which is free here: the second product has to wait for the first in any case.
     rings.key.release(turn - 1)
     totals = state.totals + state.added
@@ -216,10 +220,12 @@ def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
         scales = exact_scale(state.top, task.scoring.scale)
         keys.wait(task.last_turn - step + 1, pred=step > 0)
         last_quick = gl.where(step > wary_until, step, step - clear_steps_before(task.job, step, T))
-        too_heavy = gl.to_tensor(False)
+        # The stage of the next keys is carried round the loop, so that their product need not wait for a division.
+        too_heavy, stage = gl.to_tensor(False), keys.stage(task.last_turn - step + 1)
         while (step > last_quick) & ~too_heavy:
             step -= 1
-            state, too_heavy = _quick_step(state, task, step, scales, M, T)
+            state, too_heavy = _quick_step(state, task, step, stage, scales, M, T)
+            stage = keys.stage(task.last_turn - step + 1)
         follows = ~too_heavy
         wary_until = gl.where(too_heavy, step - wary_steps, wary_until)
         wary_steps += gl.where(too_heavy, WARY_STEPS, 0)

@@ -1,35 +1,19 @@
-"""Divides shared memory among queries, keys and values."""
+"""Divides shared memory and registers among queries, keys and values."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, Geometry
-from paged_prefill.hopper.ring import Ring, make_ring
-from paged_prefill.hopper.scalars import SCALARS
 from paged_prefill.tiling import WARPGROUP_ROWS, Tiling
 
 TILE_BYTES = 224 << 10
 """The rest of the 227 KiB holds barriers and jobs."""
-SLAB = gl.constexpr(64)
-"""The 16-bit channels that fill the 128 bytes of the swizzle. No buffer is narrower."""
-BLOCK_ROWS = gl.constexpr(32)
-"""The rows that are gathered or widened in one round of a loop."""
-MOST_STAGED = 4
 SCALE_BYTES = 4 << 10
-
-
-class Rings(NamedTuple):
-    jobs: Ring
-    query: Ring
-    key: Ring
-    value: Ring
-    relay: gl.tuple
-    """Empty unless `Memory.leading_parts`."""
+SLAB = 64
+"""The 16-bit channels that fill the 128 bytes of the swizzle. No buffer is narrower."""
+MOST_STAGED = 4
 
 
 @dataclass(frozen=True)
@@ -78,77 +62,49 @@ def _parts(size: int, finest: int, widest: int) -> tuple[int, ...]:
 
 
 def _side(size: int, rows: int, parts: tuple[int, ...], itemsize: int) -> Side:
-    widths = tuple(max(part, SLAB.value) for part in parts)
-    slab = min(2 * SLAB.value // itemsize, *widths)
+    widths = tuple(max(part, SLAB) for part in parts)
+    slab = min(2 * SLAB // itemsize, *widths)
     return Side(size, rows, parts, (0, *accumulate(parts[:-1])), widths, slab, rows * sum(widths) * itemsize)
+
+
+def _count_stages(keys: Side, values: Side, free: int, itemsize: int, fp8_terms: int) -> tuple[Side, Side]:
+    pair = keys.loaded_bytes + values.loaded_bytes
+    if itemsize == 2:
+        # Keys are held for longer than values, so an odd buffer goes to them.
+        key_stages = free // pair + (free % pair >= keys.loaded_bytes)
+        return replace(keys, stages=key_stages), replace(values, stages=free // pair)
+    if fp8_terms:
+        value_stages = 3 if fp8_terms == 1 and values.size <= 128 else 2
+        free -= 2 * value_stages * values.loaded_bytes
+        staged = min(free // pair, MOST_STAGED)
+        key_stages = min((free - staged * values.loaded_bytes) // keys.loaded_bytes, staged + 2)
+        return replace(keys, stages=key_stages), replace(values, stages=value_stages, staged=staged)
+    # With fewer than two tiles on their way, memory would idle.
+    value_stages = 2 if free >= 6 * pair else 1
+    staged = min((free - 4 * keys.loaded_bytes - 2 * value_stages * values.loaded_bytes) // pair, MOST_STAGED)
+    return replace(keys, stages=2, staged=staged), replace(values, stages=value_stages, staged=staged)
 
 
 def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     """If `scaled`, the cache has a scale for each token."""
     itemsize, gathers_edges = geometry.cache_dtype.itemsize, tiling.batch_invariant or scaled
-    relays = tiling.value_size == LARGEST_HEAD
-    fp8_keys = geometry.cache_dtype in FP8_DTYPES and not scaled
-    fp8_terms = 1 if tiling.fp8_queries else 2 if fp8_keys and geometry.dtype == torch.bfloat16 else 0
-    # In a kernel of sixteen warps, ptxas refuses a product wider than 128.
+    splits_exactly = geometry.cache_dtype in FP8_DTYPES and geometry.dtype == torch.bfloat16 and not scaled
+    fp8_terms = 1 if tiling.fp8_queries else 2 if splits_exactly else 0
+    # An 8-bit cache needs sixteen warps, and then ptxas refuses a product wider than 128.
     widest = 128 if itemsize == 1 else 256
-    key_parts, value_parts = _parts(tiling.head_size, 32, widest), _parts(tiling.value_size, SLAB.value, widest)
-    leading_parts = 0 if not relays else 2 if itemsize == 1 else 1
-    if leading_parts == 1:
-        key_parts = value_parts = 128, 128, 256
+    key_parts, value_parts = _parts(tiling.head_size, 32, widest), _parts(tiling.value_size, SLAB, widest)
+    if tiling.value_size < LARGEST_HEAD:
+        query_fits = tiling.head_size <= 128 and not (itemsize == 1 and gathers_edges)
+        leading_parts, parts_in_registers = 0, len(key_parts) * query_fits
+    elif itemsize == 1:
+        leading_parts, parts_in_registers = 2, 1
+    else:
+        key_parts, value_parts, leading_parts, parts_in_registers = (128, 256, 128), (128, 128, 256), 1, 2
 
-    queries = _side(tiling.head_size, WARPGROUP_ROWS, key_parts, 2)
-    queries = replace(queries, stages=tiling.rows // WARPGROUP_ROWS)
+    queries = replace(_side(tiling.head_size, WARPGROUP_ROWS, key_parts, 2), stages=tiling.rows // WARPGROUP_ROWS)
     keys = _side(tiling.head_size, tiling.keys, key_parts, itemsize)
     values = _side(tiling.value_size, tiling.keys, value_parts, itemsize)
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
-    pair = keys.loaded_bytes + values.loaded_bytes
-    all_in_registers = tiling.head_size <= 128 and not (itemsize == 1 and gathers_edges)
-    parts_in_registers = 3 - leading_parts if relays else len(key_parts) if all_in_registers else 0
-    if itemsize == 2:
-        # Keys are held for longer than values, so an odd buffer goes to them.
-        keys = replace(keys, stages=free // pair + (free % pair >= keys.loaded_bytes))
-        values = replace(values, stages=free // pair)
-    elif fp8_terms:
-        value_stages = 3 if tiling.fp8_queries and values.size <= 128 else 2
-        free -= 2 * value_stages * values.loaded_bytes
-        staged = min(free // pair, MOST_STAGED)
-        keys = replace(keys, stages=min((free - staged * values.loaded_bytes) // keys.loaded_bytes, staged + 2))
-        values = replace(values, stages=value_stages, staged=staged)
-    else:
-        # With fewer than two tiles on their way, memory would idle.
-        value_stages = 2 if free >= 6 * pair else 1
-        staged = min((free - 4 * keys.loaded_bytes - 2 * value_stages * values.loaded_bytes) // pair, MOST_STAGED)
-        keys, values = replace(keys, stages=2, staged=staged), replace(values, stages=value_stages, staged=staged)
+    keys, values = _count_stages(keys, values, free, itemsize, fp8_terms)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
     return Memory(queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, one_loader)
-
-
-@gluon.jit
-def _allocate(DTYPE: gl.constexpr, STAGES: gl.constexpr, SLAB: gl.constexpr, SIDE: gl.constexpr) -> gl.tuple:
-    BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(SLAB * BITS // 8, BITS, rank=2)
-    parts: gl.tuple = ()
-    for part in gl.static_range(len(SIDE.parts)):
-        parts += (gl.allocate_shared_memory(DTYPE, [STAGES, SIDE.rows, SIDE.widths[part]], LAYOUT),)
-    return parts
-
-
-@gluon.jit
-def make_tile_ring(DTYPE: gl.constexpr, SIDE: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
-    return make_ring(_allocate(DTYPE, SIDE.stages, SLAB if SIDE.staged else SIDE.loaded_slab, SIDE), WRITERS, READERS)
-
-
-@gluon.jit
-def make_staging_ring(DTYPE: gl.constexpr, SIDE: gl.constexpr, SCALED: gl.constexpr) -> Ring:
-    """If SCALED, its last part holds a scale for each row."""
-    parts = _allocate(DTYPE, SIDE.staged, SIDE.loaded_slab, SIDE)
-    if SCALED:
-        parts += (gl.allocate_shared_memory(gl.float32, [SIDE.staged, SIDE.rows], SCALARS),)
-    return make_ring(parts, WRITERS=1, READERS=1)
-
-
-@gluon.jit
-def scales_of(staging: Ring, turn: gl.tensor, block: gl.tensor, SIDE: gl.constexpr) -> gl.shared_memory_descriptor:
-    BLOCKS: gl.constexpr = SIDE.rows // BLOCK_ROWS
-    blocks = staging.parts[len(SIDE.parts)]._reinterpret(shape=[SIDE.staged * BLOCKS, BLOCK_ROWS])
-    return blocks.index(staging.stage(turn) * BLOCKS + block)

@@ -23,7 +23,7 @@ def _split_into_fp8(part: gl.tensor, factors: gl.tensor, TERMS: gl.constexpr) ->
     """Two terms hold all eight bits of a bfloat16, and come with the small one first."""
     scaled = part.to(gl.float32) * factors[:, None]
     if TERMS == 1:
-        terms = (scaled.to(FP8),)
+        terms: gl.tuple = (scaled.to(FP8),)
     else:
         # Cut, not rounded to fp8 and back: for that ptxas 12.9 keeps half-written registers, and spills them wrongly.
         leading = (scaled.to(gl.int32, bitcast=True) & -(1 << 20)).to(gl.float32, bitcast=True)
@@ -53,7 +53,7 @@ def take_query(ring: Ring, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr) ->
     loaded: gl.tuple = ()
     for part in gl.static_range(gl.constexpr(M.parts_in_registers)):
         loaded += (_load_part(ring, turn, part, M, T),)
-    if M.parts_in_registers == PARTS:
+    if M.parts_in_registers == PARTS and not M.leading_parts:
         ring.release(turn)
     kept: gl.tuple = ()
     if M.fp8_terms:
@@ -88,4 +88,4 @@ def query_operand(
 ) -> gl.base_value:  # fmt: skip
     # The sign of `step_turn` adds 0. It has addresses worked out at each step, where otherwise they would spill.
     stage = ring.stage(turn) + (step_turn >> 31)
-    return kept[PART][TERM] if PART < len(kept) else _term_buffer(ring, stage, PART, TERM, M)
+    return kept[PART][TERM] if len(kept) > PART else _term_buffer(ring, stage, PART, TERM, M)

@@ -15,26 +15,19 @@ PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 @gluon.jit
 def make_relay(room: gl.shared_memory_descriptor) -> Ring:
     """Shared memory is full, so it lies in the `room` of the queries that move to registers when a job begins."""
-    cells = room._reinterpret(gl.float32, [STAGES, 8 * ROWS, 4], PLAIN)
-    return make_ring((cells, gl.allocate_shared_memory(gl.int32, [STAGES, 1], SCALARS)), WRITERS=1, READERS=1)
+    parcels = room._reinterpret(gl.int32, [STAGES, 2 * ROWS, 16], PLAIN)
+    return make_ring((parcels, gl.allocate_shared_memory(gl.int32, [STAGES, 1], SCALARS)), WRITERS=1, READERS=1)
 
 
 @gluon.jit
-def _cell(relay: Ring, turn: gl.tensor, CELL: gl.constexpr) -> gl.shared_memory_descriptor:
-    """`[rows, 4]`: a number for each row and lane."""
-    return relay.parts[0]._reinterpret(shape=[8 * STAGES, ROWS, 4]).index(8 * relay.stage(turn) + CELL)
-
-
-@gluon.jit
-def _weights_cell(relay: Ring, turn: gl.tensor) -> gl.shared_memory_descriptor:
-    return relay.parts[0]._reinterpret(gl.int32, [2 * STAGES, ROWS, 16], PLAIN).index(2 * relay.stage(turn) + 1)
-
-
-@gluon.jit
-def _pairs(weights: gl.tensor) -> gl.tensor:
-    """The used half of what `pack_pairs` makes, with each lane's numbers side by side."""
-    used, _ = gl.split(gl.reshape(weights, [ROWS, 4, 4, 2]))
-    return gl.reshape(gl.permute(used, (0, 2, 1)), [ROWS, 16])
+def _parcel(weights: gl.tensor, added: gl.tensor, top: gl.tensor) -> gl.tensor:
+    """Eight numbers for each row and lane. They travel as one tensor, since every further store costs a barrier."""
+    pairs, _ = gl.split(gl.reshape(weights, [ROWS, 4, 4, 2]))
+    pairs = gl.reshape(gl.permute(pairs, (0, 2, 1)), [ROWS, 16])
+    rest = gl.join(added, gl.broadcast(rows_like(top, added.type.layout), added)[0])
+    rest = gl.reshape(gl.join(rest, rest), [ROWS, 16]).to(gl.int32, bitcast=True)
+    both = gl.join(pairs, gl.convert_layout(rest, pairs.type.layout, assert_trivial=True))
+    return gl.reshape(gl.permute(both, (2, 0, 1)), [2 * ROWS, 16])
 
 
 @gluon.jit
@@ -42,9 +35,7 @@ def pass_on(
     weights: gl.tensor, added: gl.tensor, top: gl.tensor, raised: gl.tensor, relay: Ring, turn: gl.tensor
 ) -> None:
     filled = relay.reserve(turn)
-    _weights_cell(relay, turn).store(_pairs(weights))
-    _cell(relay, turn, 0).store(added)
-    _cell(relay, turn, 1).store(rows_like(top, added.type.layout) + gl.zeros_like(added))
+    relay.buffer(turn).store(_parcel(weights, added, top))
     write_scalar(relay.buffer(turn, 1), 0, raised.to(gl.int32))
     mbarrier.arrive(filled)
 
@@ -53,11 +44,16 @@ def pass_on(
 def take_over(weights: gl.tensor, added: gl.tensor, top: gl.tensor, relay: Ring, turn: gl.tensor) -> gl.tuple:
     """What was passed on, in the layouts of these earlier values."""
     relay.wait(turn)
-    pairs = _weights_cell(relay, turn).load(_pairs(weights).type.layout)
-    new_added = _cell(relay, turn, 0).load(added.type.layout)
-    new_top = gl.max(_cell(relay, turn, 1).load(added.type.layout), 1)
+    parcel = relay.buffer(turn).load(_parcel(weights, added, top).type.layout)
     raised = read_scalar(relay.buffer(turn, 1), 0) != 0
     relay.release(turn)
-    used = gl.permute(gl.reshape(pairs, [ROWS, 4, 4]), (0, 2, 1))
-    new_weights = gl.convert_layout(gl.reshape(gl.join(used, used), weights.shape), weights.type.layout, True)
-    return new_weights, new_added, gl.convert_layout(new_top, top.type.layout, True), raised
+    pairs, rest = gl.split(gl.permute(gl.reshape(parcel, [2, ROWS, 16]), (1, 2, 0)))
+    pairs = gl.permute(gl.reshape(pairs, [ROWS, 4, 4]), (0, 2, 1))
+    rest, _ = gl.split(gl.reshape(rest.to(gl.float32, bitcast=True), [ROWS, 4, 2, 2]))
+    new_added, tops = gl.split(rest)
+    return (
+        gl.convert_layout(gl.reshape(gl.join(pairs, pairs), weights.shape), weights.type.layout, assert_trivial=True),
+        gl.convert_layout(new_added, added.type.layout, assert_trivial=True),
+        gl.convert_layout(gl.max(tops, 1), top.type.layout, assert_trivial=True),
+        raised,
+    )

@@ -4,13 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from paged_prefill.core.jobs import Job
-from paged_prefill.core.layer import Layer, scoring_of
+from paged_prefill.core.layer import Layer, Scoring, scoring_of
 from paged_prefill.core.views import HeadsView
 from paged_prefill.core.visibility import load_rows
+from paged_prefill.hopper.buffers import Rings
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.epilogue import finish
 from paged_prefill.hopper.mainloop import Task, follow_tiles, weigh_tiles
-from paged_prefill.hopper.memory import Rings
 from paged_prefill.hopper.query import take_query
 from paged_prefill.hopper.registers import ROWS, WARPGROUPS, accumulator_layout
 from paged_prefill.hopper.ring import Ring
@@ -36,14 +36,14 @@ def _attend(
     places = job.first_row + share * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(T.keys)))
     rows, last_turn = load_rows(work.rows, places, job, T), turn + job.steps - 1
     if M.leading_parts > 0 and WARPGROUP == 1:
-        task = Task(job, rows, (), query_turn, 0, layer, rings, alarm, last_turn, ())
+        task = Task(job, rows, (), query_turn, Scoring(0, 0, 0), layer, rings, alarm, last_turn, ())
         state = follow_tiles(task, T)
     else:
         query, query_scales = take_query(rings.query, query_turn, M, T)
         scoring = scoring_of(layer, rows.query_row, job.kv_head, query_scales, T)
         task = Task(job, rows, query, query_turn, scoring, layer, rings, alarm, last_turn, rings.relay)
         state = weigh_tiles(task, M, T)
-    if M.parts_in_registers < len(M.queries.parts):
+    if M.parts_in_registers < len(M.queries.parts) or M.leading_parts > 0:
         rings.query.release(query_turn)
     finish(state, task, output, WARPGROUP * M.leading_parts, work.partials, M, T)
 

@@ -5,10 +5,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from paged_prefill.core.precision import widened
+from paged_prefill.hopper.buffers import BLOCK_ROWS, SLAB
 from paged_prefill.hopper.dispatch import receive
-from paged_prefill.hopper.memory import BLOCK_ROWS, SLAB, scales_of
 from paged_prefill.hopper.ring import Ring
-
 
 
 @gluon.constexpr_function
@@ -30,7 +29,8 @@ def _widen_part(staging: Ring, ring: Ring, turn: gl.tensor, PART: gl.constexpr, 
         block, slab = index & (BLOCKS - 1), index // BLOCKS
         scales = None
         if len(staging.parts) > len(SIDE.parts):
-            scales = scales_of(staging, turn, block, SIDE).load(gl.SliceLayout(1, LAYOUT))[:, None]
+            blocks = staging.parts[len(SIDE.parts)]._reinterpret(shape=[SIDE.staged * BLOCKS, BLOCK_ROWS])
+            scales = blocks.index(staging.stage(turn) * BLOCKS + block).load(gl.SliceLayout(1, LAYOUT))[:, None]
         source = staging.block(turn, PART, block, slab, BLOCK_ROWS, SIDE.loaded_slab)
         stored: gl.tuple = ()
         for half in gl.static_range(SPREAD):

@@ -32,7 +32,7 @@ class Planner:
     ) -> None:
         offsets_per_request, stacked_slots, split_jobs = capacity
         # What a pass does not read is blanked, so that layers which differ only in that compile it once.
-        tiling = replace(tiling, head_size=0, value_size=0, fp8_queries=False, experiment=())
+        tiling = replace(tiling, head_size=0, value_size=0, fp8_queries=False)
         schedule = replace(tiling, group=0, page_size=0, run=0)
         self._tiling, self._limits, self._mask = tiling, limits, mask
         self._survey = Launcher(survey, limits.tokens, offsets_per_request, stacked_slots, plan, mask, tiling)

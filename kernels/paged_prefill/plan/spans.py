@@ -38,7 +38,7 @@ def _cut_into_tiles(
     plan: Plan, request: tl.tensor, stacked: tl.constexpr, rows: tl.tensor, first_key: tl.tensor, end_key: tl.tensor,
     sight: Sight, M: tl.constexpr, T: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """File a span, and return its first tile. Stacked rows see all keys up to `end_key`; others go by `sight`."""
+    """File a span, and return its first tile. Stacked rows see all keys to `end_key`; others go by `sight`."""
     count = tl.cdiv(rows, T.rows)
     first = tl.atomic_add(plan.counts.tiles, count, sem="relaxed")
     # A short last tile stays in the queue of the others, so that they read their keys at the same time.
@@ -123,8 +123,8 @@ def _join_stacks(
 
 @entry_point(triton.jit, "two_way")
 def file_spans(
-    requests: tl.int32, two_way: tl.tensor, two_way_count: tl.int32, stacked_slots: tl.int32, reads: tl.tensor, plan: Plan,
-    M: tl.constexpr, T: tl.constexpr,
+    requests: tl.int32, two_way: tl.tensor, two_way_count: tl.int32, stacked_slots: tl.int32, reads: tl.tensor,
+    plan: Plan, M: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
     request = tl.program_id(0)
     if request < requests:
@@ -132,6 +132,9 @@ def file_spans(
         if (stacked_slots > 0) & (request < SEARCHED_REQUESTS):
             levels, depth = _join_stacks(plan, request, requests, stacked_slots, reads, M, T)
         tl.store(plan.requests.levels + request, levels)
-        rows, sight = tl.load(plan.requests.rows + request), load_sight(plan.requests, request, two_way, two_way_count, T)
+        rows, sight = (
+            tl.load(plan.requests.rows + request),
+            load_sight(plan.requests, request, two_way, two_way_count, T),
+        )
         _cut_into_tiles(plan, request, 0, rows, depth * T.keys, None, sight, M, T)
         tl.atomic_add(reads, tl.where(rows > 0, held(sight.length, M), 0).to(tl.int64), sem="relaxed")
