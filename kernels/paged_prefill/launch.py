@@ -23,7 +23,7 @@ class Launcher:
     """A kernel with its trailing arguments bound, compiled on the first call and never again.
 
     Triton's dispatch hashes every argument at every launch. Skipping it is sound because our kernels do not
-    specialise on integers, and callers check the alignment of those tensors that the kernels do specialise on.
+    specialise on integers, and callers check the alignment of those tensors that the kernels load as vectors.
     """
 
     def __init__(self, kernel: Any, *bound: Any, **options: Any) -> None:

@@ -29,7 +29,9 @@ def write_cache(key: torch.Tensor, value: torch.Tensor, cache: KVCache, slots: t
     pages, kv_heads, page_size, head_size = cache.keys.shape
     stored, device, tokens = cache.keys.dtype, cache.keys.device, slots.shape[0]
     sizes = head_size, cache.values.shape[-1]
-    dtype = stored if stored not in QUANTISED_DTYPES else key.dtype if key.dtype in DTYPES else DTYPES[0]
+    dtype = key.dtype if stored in QUANTISED_DTYPES else stored
+    if stored in QUANTISED_DTYPES and dtype not in DTYPES:
+        raise ValueError(f"key must be bfloat16 or float16, not {dtype}")
     cache.check(kv_heads, page_size, sizes, stored, device)
     check_indices("slots", slots, 1, torch.int64, device)
     for name, source, size in ("key", key, sizes[0]), ("value", value, sizes[1]):

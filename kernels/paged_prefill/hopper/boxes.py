@@ -9,6 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from paged_prefill.core.jobs import Job
 from paged_prefill.core.visibility import KeyTile
 from paged_prefill.hopper.ring import Ring
+from paged_prefill.hopper.scalars import hidden_zero
 
 UNROLLED_RUNS = gl.constexpr(2)
 """Unrolling 8 runs costs up to 12%."""
@@ -90,7 +91,7 @@ def load_runs(streams: gl.tuple, turn: gl.tensor, job: Job, runs: Runs, SIDES: g
             _load_run(streams, turn, job.kv_head, runs, run, runs.first_slots[run], SIDES, T)
     else:
         slot = runs.first_slots[0]
-        for run in range(RUNS + (job.steps >> 31)):  # Adds 0, which the compiler does not know and so cannot unroll.
+        for run in range(RUNS + hidden_zero(job.steps)):
             next_slot = gl.load(runs.offsets + run + 1, (run + 1) * T.run < runs.live_end, 0)
             _load_run(streams, turn, job.kv_head, runs, run, slot, SIDES, T)
             slot = next_slot

@@ -14,6 +14,7 @@ from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, prefetch_rows
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
+from paged_prefill.hopper.scalars import hidden_zero
 from paged_prefill.plan.tables import NARROW, WIDE, Work
 
 ENOUGH_BYTES_IN_FLIGHT = gl.constexpr(64 << 10)
@@ -26,7 +27,7 @@ def _gather_tile(
     stream: Stream, turn: gl.tensor, job: Job, tile: KeyTile, offsets: gl.tensor, SIDE: gl.constexpr, T: gl.constexpr
 ) -> None:
     BLOCKS: gl.constexpr = T.keys // BLOCK_ROWS
-    for block in range(BLOCKS + (turn >> 31)):  # Adds 0, to stop unrolling.
+    for block in range(BLOCKS + hidden_zero(turn)):
         slots, live = locate_keys(offsets, job, tile, block * BLOCK_ROWS + gl.arange(0, BLOCK_ROWS, ONE_A_LANE), T)
         addresses = locate_slots(stream.view, slots.to(gl.uint32), job.kv_head, T.page_size).to(gl.int64)
         for first in gl.static_range(0, BLOCK_ROWS, ROWS_AT_ONCE):

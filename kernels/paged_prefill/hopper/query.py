@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from paged_prefill.core.precision import fp8_scales
 from paged_prefill.hopper.registers import ROWS, accumulator_layout
 from paged_prefill.hopper.ring import Ring
+from paged_prefill.hopper.scalars import hidden_zero
 
 FP8 = gl.constexpr(gl.float8e4nv)
 
@@ -86,6 +87,5 @@ def query_operand(
     kept: gl.tuple, ring: Ring, turn: gl.tensor, step_turn: gl.tensor, PART: gl.constexpr, TERM: gl.constexpr,
     M: gl.constexpr,
 ) -> gl.base_value:  # fmt: skip
-    # The sign of `step_turn` adds 0. It has addresses worked out at each step, where otherwise they would spill.
-    stage = ring.stage(turn) + (step_turn >> 31)
+    stage = ring.stage(turn) + hidden_zero(step_turn)  # Hoisted out of the loop, the addresses would spill.
     return kept[PART][TERM] if len(kept) > PART else _term_buffer(ring, stage, PART, TERM, M)

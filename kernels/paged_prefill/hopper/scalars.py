@@ -19,3 +19,9 @@ def write_scalar(cells: gl.shared_memory_descriptor, CELL: gl.constexpr, value: 
 @gluon.jit
 def read_scalar(cells: gl.shared_memory_descriptor, CELL: gl.constexpr) -> gl.tensor:
     return gl.sum(cells.slice(CELL, 1).load(_in_every_thread(gl.num_warps())), 0)
+
+
+@gluon.jit
+def hidden_zero(count: gl.tensor) -> gl.tensor:
+    """Zero, but the compiler cannot tell: it neither unrolls a loop that this bounds, nor hoists what depends on it."""
+    return count >> 31

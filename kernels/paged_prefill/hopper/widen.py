@@ -8,6 +8,7 @@ from paged_prefill.core.precision import widened
 from paged_prefill.hopper.buffers import BLOCK_ROWS, SLAB
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.ring import Ring
+from paged_prefill.hopper.scalars import hidden_zero
 
 
 @gluon.constexpr_function
@@ -25,7 +26,7 @@ def _widen_part(staging: Ring, ring: Ring, turn: gl.tensor, PART: gl.constexpr, 
     LAYOUT: gl.constexpr = _layout(SIDE.loaded_slab, gl.num_warps())
     BLOCKS: gl.constexpr = SIDE.rows // BLOCK_ROWS
     SPREAD: gl.constexpr = SIDE.loaded_slab // SLAB
-    for index in range(BLOCKS * SIDE.widths[PART] // SIDE.loaded_slab + (turn >> 31)):  # Adds 0, to stop unrolling.
+    for index in range(BLOCKS * SIDE.widths[PART] // SIDE.loaded_slab + hidden_zero(turn)):
         block, slab = index & (BLOCKS - 1), index // BLOCKS
         scales = None
         if len(staging.parts) > len(SIDE.parts):
