@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from paged_prefill.core.layer import LOG2_E, Layer, head_scale, query_heads, scoring_of
-from paged_prefill.core.softmax import combine, exact_scale, log_sum_exp, normaliser
+from paged_prefill.core.softmax import NOTHING_SEEN, combine, exact_scale, log_sum_exp, normaliser
 from paged_prefill.plan.tables import Partials
 
 
@@ -18,7 +18,8 @@ def conclude(
     scale = scoring_of(layer, query_rows, kv_head, 1.0, T).scale
     if layer.sinks is not None:
         sinks = tl.load(layer.sinks + heads, in_request, -float("inf")).to(tl.float32) * LOG2_E
-        sinks *= exact_scale(sinks, scale) / scale
+        # The minimum also keeps this product from fusing with the subtraction of its own rounded value.
+        sinks = tl.minimum(sinks * (exact_scale(sinks, scale) / scale), -NOTHING_SEEN)
         factors, top, total = combine((1.0, top, total), (0.0, sinks, 1.0))
     if layer.lse is not None:
         lse = log_sum_exp(top, total, scale)

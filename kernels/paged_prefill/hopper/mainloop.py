@@ -86,6 +86,8 @@ def _start_scores(task: Task, turn: gl.tensor, stage: gl.tensor, M: gl.constexpr
 @gluon.jit
 def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
     """Start adding the tile's weighted values to the sums. Returns them and the operands, all to be waited for."""
+    if len(task.outlets) > 0:
+        pass_on(state.weights, state.added, state.top, state.raised, task.outlets[0], turn)
     values = task.rings.value
     operands: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
@@ -94,8 +96,6 @@ def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
     sums: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         sums += (warpgroup_mma(operands[part], values.buffer(turn, part), state.sums[part], is_async=True),)
-    if len(task.outlets) > 0:
-        pass_on(state.weights, state.added, state.top, state.raised, task.outlets[0], turn)
     return sums + operands
 
 
@@ -193,17 +193,30 @@ def _blank_state(task: Task, T: gl.constexpr) -> State:
 
 
 @gluon.jit
+def _take_tile(state: State, task: Task, turn: gl.tensor) -> State:
+    task.rings.value.wait(turn)
+    weights, added, tops, raised = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
+    sums, totals, top = state.sums, state.totals, state.top
+    if raised:
+        top = gl.convert_layout(gl.max(tops, 1), top.type.layout, assert_trivial=True)
+        sums, totals = _rescaled(sums, totals, decay(state.top, top))
+    return State(weights, added, sums, totals, top, raised)
+
+
+@gluon.jit
 def follow_tiles(task: Task, T: gl.constexpr) -> State:
-    """Like `weigh_tiles`, but with the weights that the other warpgroup passes on."""
-    state, first_turn = _blank_state(task, T), task.last_turn - task.job.steps + 1
-    for turn in range(first_turn, task.last_turn + 1):
-        sums, totals = state.sums, state.totals
-        if turn > first_turn:
-            sums, totals = _add_tile(state, task, turn - 1)
-        weights, added, top, raised = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
-        if raised:
-            sums, totals = _rescaled(sums, totals, decay(state.top, top))
-        state = State(weights, added, sums, totals, top, raised)
+    """Like `weigh_tiles`, but with the weights that the other warpgroup passes on.
+
+    Each product must start at once, so as to run while that warpgroup is busy with its softmax.
+    """
+    state, relay = _blank_state(task, T), task.rings.relay[0]
+    for turn in range(task.last_turn - task.job.steps + 1, task.last_turn):
+        state = _take_tile(state, task, turn)
+        sums, totals = _add_tile(state, task, turn)
+        relay.release(turn)
+        state = State(state.weights, state.added, sums, totals, state.top, state.raised)
+    state = _take_tile(state, task, task.last_turn)
+    relay.release(task.last_turn)
     return state
 
 

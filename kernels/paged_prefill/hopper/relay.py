@@ -42,11 +42,10 @@ def pass_on(
 
 @gluon.jit
 def take_over(weights: gl.tensor, added: gl.tensor, top: gl.tensor, relay: Ring, turn: gl.tensor) -> gl.tuple:
-    """What was passed on, in the layouts of these earlier values."""
+    """What was passed on, in the layouts of these earlier values, but with a top for each lane."""
     relay.wait(turn)
     parcel = relay.buffer(turn).load(_parcel(weights, added, top).type.layout)
     raised = read_scalar(relay.buffer(turn, 1), 0) != 0
-    relay.release(turn)
     pairs, rest = gl.split(gl.permute(gl.reshape(parcel, [2, ROWS, 16]), (1, 2, 0)))
     pairs = gl.permute(gl.reshape(pairs, [ROWS, 4, 4]), (0, 2, 1))
     rest, _ = gl.split(gl.reshape(rest.to(gl.float32, bitcast=True), [ROWS, 4, 2, 2]))
@@ -54,6 +53,6 @@ def take_over(weights: gl.tensor, added: gl.tensor, top: gl.tensor, relay: Ring,
     return (
         gl.convert_layout(gl.reshape(gl.join(pairs, pairs), weights.shape), weights.type.layout, assert_trivial=True),
         gl.convert_layout(new_added, added.type.layout, assert_trivial=True),
-        gl.convert_layout(gl.max(tops, 1), top.type.layout, assert_trivial=True),
+        tops,
         raised,
     )
