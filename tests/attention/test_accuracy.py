@@ -1,5 +1,7 @@
 """Error against float64, measured beside FlashAttention 3's on the same inputs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import variants as v
@@ -15,6 +17,8 @@ BATCHES = {
     "decode": [Request(1, 500 * count) for count in range(1, 33)],
     "shared": [Request(1, 3072 + count, {"system": 3072}) for count in range(1, 65)],
 }
+# FlashAttention 3 takes no sinks when values and keys differ in size.
+NARROWER_VALUES = replace(v.NARROWER_VALUES, name="192to128-window", sinks=None)
 
 
 @pytest.fixture
@@ -75,7 +79,7 @@ def test_error_is_at_most_half_as_large_again_as_flash_attentions(make_attention
     assert all(ratio <= 1.5 for ratio in ratios)
 
 
-@each(v.PLAIN, v.WINDOW, v.SOFT_CAP, v.SINKS, v.UNPAGED, v.LOCAL_ENCODER, v.NARROWER_VALUES, v.E4M3, v.FP8_WINDOW)
+@each(v.PLAIN, v.WINDOW, v.SOFT_CAP, v.SINKS, v.UNPAGED, v.LOCAL_ENCODER, NARROWER_VALUES, v.E4M3, v.FP8_WINDOW)
 def test_each_feature_keeps_to_that_bound_and_an_fp8_cache_halves_the_error(variant, layer, device, flash_attention_3):
     """FlashAttention 3 rounds the queries and the weights to fp8 too."""
     precision, bound = variant.geometry.cache_dtype, 0.5 if variant.scales else 1.5

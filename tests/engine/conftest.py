@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+import torch
 from forking import forking_host
 from models import save_tiny_llama
 from servers import LOOPBACK
@@ -20,6 +21,7 @@ def saved(tmp_path_factory):
     """Gives the folder of a family's model."""
     from families import FAMILIES
 
+    torch.set_num_threads(1)  # The models are tiny, and parallel workers share the cores.
     return cache(lambda name: FAMILIES[name].save(tmp_path_factory.mktemp(name)))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from models import HEAD_SIZE, KV_HEADS, QUERY_HEADS, VOCABULARY, random_tokens
+from models import HEAD_SIZE, KV_HEADS, PLAIN_PYTORCH, QUERY_HEADS, VOCABULARY, random_tokens
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
@@ -51,7 +51,7 @@ class Family:
             if name.endswith("sinks"):
                 torch.nn.init.normal_(parameter, mean=5, std=2)  # As large as the scores.
             elif name.endswith("mm_input_projection_weight"):
-                torch.nn.init.normal_(parameter, std=SPREAD)
+                torch.nn.init.normal_(parameter, std=0.01)  # Small, so that attention decides an image's states.
         model.to(self.dtype).save_pretrained(folder)
         return str(folder)
 
@@ -59,7 +59,7 @@ class Family:
         change = self.needs[without] if without else {}
         settings = {} if callable(change) else change
         model_type = getattr(transformers, self.architecture)
-        model = model_type.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **settings)
+        model = model_type.from_pretrained(folder, dtype=dtype, **PLAIN_PYTORCH, **settings)
         if callable(change):
             change(model)
         return model
@@ -139,6 +139,8 @@ class Viewer(Family):
         weights = Path(super().save(folder), "model.safetensors")
         # vLLM expects the names in the released checkpoints.
         released = {name.replace("tower.", "tower.vision_model."): value for name, value in load_file(weights).items()}
+        # With a logit of 0 it is never generated. Transformers would look for another image.
+        released["language_model.model.embed_tokens.weight"][self.IMAGE] = 0
         weights.unlink()  # The tensors are mapped from it.
         save_file(released, weights, {"format": "pt"})
         return str(folder)
@@ -212,7 +214,7 @@ FAMILIES = {
     "gemma3-images": Viewer(
         "Gemma3ForConditionalGeneration",
         {
-            "text_config": GEMMA,
+            "text_config": GEMMA | {"initializer_range": 0.04},
             "vision_config": {
                 "hidden_size": 64,
                 "intermediate_size": 64,

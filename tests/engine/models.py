@@ -6,6 +6,8 @@ import torch
 
 VOCABULARY = 256
 LAYERS, QUERY_HEADS, KV_HEADS, HEAD_SIZE = 2, 4, 2, 64
+PLAIN_PYTORCH = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
+"""For `from_pretrained`, which otherwise picks kernels by what is installed, and needs the package `kernels`."""
 
 
 def save_tiny_llama(folder):
@@ -35,7 +37,7 @@ def greedy_tokens(model, prompts, new_tokens):
     """What Transformers generates in float32, one whole forward pass for each token."""
     from transformers import AutoModelForCausalLM
 
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **PLAIN_PYTORCH)
     answers = []
     for prompt in prompts:
         tokens = list(prompt)

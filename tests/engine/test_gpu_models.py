@@ -14,6 +14,7 @@ LENGTHS, NEW_TOKENS = (600, 257, 70, 9), 16
 SIZES = {"max_model_len": 1024, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": 2**26}
 SHARED_GPU = SIZES | {"gpu_memory_utilization": 0.02}
 STOCK = {"attention_backend": "TRITON_ATTN", "enforce_eager": True}
+NO_FULL_GRAPHS = {"bert", "llama4"}  # vLLM allows none for pooling or chunked local attention, whatever the backend.
 
 
 def ours():
@@ -40,7 +41,7 @@ def test_family_agrees_with_a_stock_backend(run, saved, name):
     mine, stock = run(name, batches, **ours()), run(name, batches, **STOCK)
 
     print(f"{name}: {mine.graphs} graphs")
-    assert mine.graphs != "NONE"
+    assert ("FULL" in mine.graphs) == (name not in NO_FULL_GRAPHS)
     assert_agrees(FAMILIES[name], saved(name), batches, mine.answers, stock.answers)
 
 
