@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from vllm_paged_prefill_plugin.cli.bench.engine import Comparison, Side
 from vllm_paged_prefill_plugin.cli.bench.options import save
 from vllm_paged_prefill_plugin.cli.bench.results import H100, Result, Run, Timing
@@ -105,3 +107,10 @@ def test_the_engine_table_takes_medians_and_shows_the_range_of_the_speedup():
     assert rows["long, OURS"]["tokens/s"] == "25"
     assert rows["long, THEIRS"]["first token ms"] == "6.0"
     assert rows["long, THEIRS"]["per token ms"] == ""
+
+
+@pytest.mark.parametrize(("side_by_side", "order"), [(True, "both at once"), (False, "in turn")])
+def test_the_engine_footer_gives_each_start_up_and_how_they_were_made(side_by_side, order):
+    sides = Side("THEIRS", start_up_seconds=30.04), Side("OURS", start_up_seconds=31.26)
+
+    assert f"Start-up, {order}: THEIRS 30.0 s, OURS 31.3 s." in Comparison("model", 1, side_by_side, *sides).footer()

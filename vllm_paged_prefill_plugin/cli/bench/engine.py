@@ -33,6 +33,7 @@ class Side:
     backend: str
     engine: dict[str, Any] = field(default_factory=dict)
     outcomes: dict[str, list[Outcome]] = field(default_factory=dict)
+    start_up_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,11 @@ class Comparison:
         throughput = ["seconds", "tokens/s", "output tokens/s"]
         latency = ["first token ms", "p99", "per token ms", "p99"]
         return markdown(["traffic, backend", *throughput, *latency, "speed-up (range)"], rows)
+
+    def footer(self) -> str:
+        times = ", ".join(f"{side.backend} {side.start_up_seconds:.1f} s" for side in (self.baseline, self.ours))
+        order = "both at once" if self.side_by_side else "in turn"
+        return f"Start-up, {order}: {times}. A first run includes compiling, so repeat it to compare warm starts."
 
 
 def command(
@@ -94,7 +100,7 @@ def command(
 
     sides = {"baseline": comparison.baseline, "ours": comparison.ours}
     with TemporaryDirectory() as scratch:
-        settings = _settings(model, kv_cache_gib, Path(scratch)) | overrides
+        settings = _settings(model, kv_cache_gib) | overrides
         logs = log_dir or Path(scratch)
         try:
             logs.mkdir(parents=True, exist_ok=True)
@@ -108,7 +114,7 @@ def command(
             fail(f"{error}{' (two engines do not fit in this GPU: pass --in-turn)' if crowded else ''}", code=1)
         except OSError as error:
             fail(error)
-    typer.echo(f"\n{comparison.model}, median of {rounds} rounds\n\n{comparison.table()}")
+    typer.echo(f"\n{comparison.model}, median of {rounds} rounds\n\n{comparison.table()}\n\n{comparison.footer()}")
 
 
 def _run_together(
@@ -128,7 +134,7 @@ def _run_together(
             process = EngineProcess(settings | {"attention_backend": side.backend}, longest, log)
             engines.append((side, stack.enter_context(closing(process))))
         for side, engine in engines:
-            side.engine = engine.wait_until_ready()
+            side.engine, side.start_up_seconds = engine.wait_until_ready()
             typer.echo(f"{side.backend}: {', '.join(f'{key}={value}' for key, value in side.engine.items())}")
             for name in names:
                 engine.play(Traffic(name, 0, comparison.scale * WARM_UP_SCALE))
@@ -143,11 +149,11 @@ def _run_together(
             engines.reverse()  # Whichever goes second meets a warmer GPU.
 
 
-def _settings(model: str | None, kv_cache_gib: float | None, scratch: Path) -> dict[str, Any]:
+def _settings(model: str | None, kv_cache_gib: float | None) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": model, "skip_tokenizer_init": True}
     if model is None:
-        (scratch / "config.json").write_bytes(files(__package__).joinpath(f"{BUILT_IN_MODEL}.json").read_bytes())
-        settings |= {"model": str(scratch), "load_format": "dummy"}
+        # The path is part of the key to vLLM's compile cache, so it must be the same in every run.
+        settings |= {"model": str(files(__package__) / BUILT_IN_MODEL), "load_format": "dummy"}
     if kv_cache_gib is not None:
         # Beside an explicit size, the utilisation only sets how much of the GPU must be free at start-up.
         settings |= {"kv_cache_memory_bytes": int(kv_cache_gib * 2**30), "gpu_memory_utilization": 0.1}

@@ -38,8 +38,8 @@ class EngineProcess:
         self._process = context.Process(target=_serve, args=(far_end, settings, longest_request, log))
         self._process.start()
 
-    def wait_until_ready(self) -> dict[str, Any]:
-        """Returns the settings that the engine arrived at."""
+    def wait_until_ready(self) -> tuple[dict[str, Any], float]:
+        """Returns the settings that the engine arrived at, and the seconds that it took to import vLLM and start."""
         return self._receive()
 
     def play(self, traffic: Traffic) -> Outcome:
@@ -75,10 +75,12 @@ def _serve(connection: Connection, settings: dict[str, Any], longest_request: in
     os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 
     try:
+        began = time.perf_counter()
         engine = _start(settings, longest_request)
+        seconds = time.perf_counter() - began
         with asyncio.Runner() as runner:
             try:
-                connection.send(_describe(engine))
+                connection.send((_describe(engine), seconds))
                 while True:
                     connection.send(runner.run(_play(engine, connection.recv())))
             finally:
