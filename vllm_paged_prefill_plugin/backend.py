@@ -11,12 +11,12 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionType, MultipleO
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
-from paged_prefill import HEAD_SIZES, KVCache
+from paged_prefill import HEAD_SIZES, Geometry, KVCache
 from paged_prefill.geometry import PAGE_MULTIPLE
 from vllm_paged_prefill_plugin import BACKEND_NAME
 from vllm_paged_prefill_plugin.builder import PagedPrefillBuilder
 from vllm_paged_prefill_plugin.impl import PagedPrefillImpl
-from vllm_paged_prefill_plugin.layers import QUANTISED_DTYPES
+from vllm_paged_prefill_plugin.layers import STORED_DTYPES
 from vllm_paged_prefill_plugin.refusals import advice
 
 STOCK_BACKENDS = ("TRITON_ATTN", "TRITON_MLA", "FLASH_ATTN", "FLASHINFER")
@@ -25,7 +25,7 @@ STOCK_BACKENDS = ("TRITON_ATTN", "TRITON_MLA", "FLASH_ATTN", "FLASHINFER")
 class PagedPrefillBackend(AttentionBackend):
     """Dense attention on any cache layout. docs/support.md lists what is declared here, and a test compares them."""
 
-    supported_kv_cache_dtypes: ClassVar = cast(list[CacheDType], ["auto", "float16", "bfloat16", *QUANTISED_DTYPES])
+    supported_kv_cache_dtypes: ClassVar = cast(list[CacheDType], ["auto", "float16", "bfloat16", *STORED_DTYPES])
     forward_includes_kv_cache_update = False
     supports_kv_cache_update_bypass = True
 
@@ -52,8 +52,10 @@ class PagedPrefillBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        sizes = {head_size, head_size_v}
-        return sizes <= set(HEAD_SIZES) and (len(sizes) == 1 or max(HEAD_SIZES) not in sizes)
+        try:
+            return Geometry(1, 1, head_size, None, torch.float16, head_size_v).value_size == head_size_v
+        except ValueError:
+            return False
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:
@@ -108,7 +110,7 @@ class PagedPrefillBackend(AttentionBackend):
         use_mm_prefix: bool,
         device_capability: DeviceCapability,
     ) -> str | None:
-        if QUANTISED_DTYPES.get(kv_cache_dtype or "auto") == torch.float8_e4m3fn and device_capability.to_int() < 89:
+        if STORED_DTYPES.get(kv_cache_dtype or "auto") == torch.float8_e4m3fn and device_capability.to_int() < 89:
             return f"a {kv_cache_dtype} KV cache not supported below sm_89, though fp8_e5m2 is"
         return None
 

@@ -16,10 +16,10 @@ from vllm.v1.kv_cache_interface import KVCacheSpec
 from paged_prefill import PagedAttention, write_cache
 from vllm_paged_prefill_plugin import BACKEND_NAME, LOGGER_NAME
 from vllm_paged_prefill_plugin.context_parallel import ContextParallel
-from vllm_paged_prefill_plugin.layers import ENCODERS, Recipe, check_fp8_queries, owner_of, views_of
+from vllm_paged_prefill_plugin.layers import ENCODERS, Recipe, check_fp8_queries, follows_spans, owner_of, views_of
 from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
-from vllm_paged_prefill_plugin.refusals import check_layer
+from vllm_paged_prefill_plugin.refusals import check_layer, refuse
 from vllm_paged_prefill_plugin.sharing_log import SharingLog
 
 logger = init_logger(LOGGER_NAME)
@@ -49,6 +49,8 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             for recipe, attention in self.attentions.items()
         }
         self._attention_by_layer = {name: runners[recipe] for name, recipe in recipes.items()}
+        self._sharded = [runner for runner in runners.values() if isinstance(runner, ContextParallel)]
+        self._would_drop_spans = any(follows_spans(layers[name]) and not recipes[name].mask.spans for name in layers)
 
         self._label = f"{BACKEND_NAME} on {len(layer_names)} layers from {layer_names[0]}"
         tallies = [attention.reads for recipe, attention in self.attentions.items() if recipe.share_prefixes]
@@ -66,13 +68,16 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             seq_lens, block_table, causal = starts.diff(), starts[:-1, None], False
         else:
             seq_lens, block_table = batch.seq_lens[:requests], batch.block_table_tensor[:requests]
+        spans = compute_mm_prefix_range_tensor(batch.mm_req_doc_ranges, requests, self.device)
+        if spans is not None and self._would_drop_spans:
+            refuse("bidirectional spans in a model that does not declare is_mm_prefix_lm")
         metadata = PagedPrefillMetadata(
             self._attention_by_layer,
             starts,
             seq_lens,
             block_table,
             causal=causal[:requests].bool() if isinstance(causal, torch.Tensor) else causal,
-            spans=compute_mm_prefix_range_tensor(batch.mm_req_doc_ranges, requests, self.device),
+            spans=spans,
             # Dummy and draft batches name no prefix, and then see all their keys.
             prefix_lens=seq_lens if batch.rswa_prefix_lens is None else batch.rswa_prefix_lens[:requests],
         )
@@ -111,9 +116,11 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             attention.plan(step.query_start_loc, step.seq_lens, step.block_table, step.causal, spans, prefix_lens)
 
     def _start(self) -> None:
-        """What needs the cache, which is bound only after construction. The first step is part of warm-up."""
+        """What needs the cache, which is bound only after construction, or all ranks. The first step is in warm-up."""
         self._started = True
         logger.info_once("%s", self.describe())
+        for runner in self._sharded:
+            runner.warm_up(self.device)
         layer = self._first_layer
         if layer.attn_type == AttentionType.ENCODER_DECODER:
             # Warm-up runs no encoder, so it would leave the writer to be compiled for the first request.

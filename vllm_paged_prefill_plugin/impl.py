@@ -9,6 +9,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, 
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from paged_prefill import KVCache, write_cache
+from vllm_paged_prefill_plugin.context_parallel import show_temporaries
 from vllm_paged_prefill_plugin.layers import ENCODERS, owner_of, views_of
 from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
@@ -87,9 +88,12 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
             refuse("output that is quantised by blocks", stock_backend=None)
         if attn_metadata is None:  # vLLM is profiling memory, and there is no cache yet.
             self.memory.reserve(query.device)
+            if self.dcp_world_size > 1 and not self._is_encoder:
+                show_temporaries(query, output, self.dcp_world_size)
             return output.zero_()
         if query.dtype != layer.dtype:  # A few drafters quantise their queries whatever the backend asks for.
-            query = query.to(layer.dtype).mul_(layer._q_scale)
+            query, scales = query.to(layer.dtype), layer._q_scale.view(-1, 1, 1)  # One, or one for each KV head.
+            query.unflatten(1, (len(scales), -1)).mul_(scales)
         attn_metadata.attention_by_layer[layer.layer_name].run(
             query,
             KVCache.from_ragged(key, value) if self._is_encoder else self._views(layer, kv_cache),

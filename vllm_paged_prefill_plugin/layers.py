@@ -6,22 +6,24 @@ from typing import Self
 import torch
 from vllm import envs
 from vllm.config import VllmConfig, get_layers_from_vllm_config
-from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention
+from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttention, RSWAAttention
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 from paged_prefill import Geometry, KVCache, Limits, Mask, PagedAttention, Shard
 from paged_prefill.geometry import FP8_DTYPES
+from vllm_paged_prefill_plugin import BACKEND_NAME
 from vllm_paged_prefill_plugin.refusals import refuse
 from vllm_paged_prefill_plugin.settings import SECTION, Settings
 
-QUANTISED_DTYPES = {
+STORED_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,
     "fp8_e5m2": torch.float8_e5m2,
     "fp8_per_token_head": torch.float8_e4m3fn,
     "int8_per_token_head": torch.int8,
 }
+"""What each of vLLM's 8-bit cache types holds."""
 ENCODERS = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 """These layers keep no cache: they attend to the step's own keys."""
 
@@ -69,34 +71,45 @@ class Recipe:
         return self.geometry, self.limits, device, self.kernel, self.share_prefixes
 
 
+def served_layers(config: VllmConfig) -> list[Attention]:
+    """The layers of the model and of its drafter that use this backend."""
+    layers = get_layers_from_vllm_config(config, Attention).values()
+    return [layer for layer in layers if layer.attn_backend.get_name() == BACKEND_NAME]
+
+
 def owner_of(layer: Attention, config: VllmConfig) -> Attention:
     """The layer that writes the cache which this one reads. The cache's type and scales are the writer's."""
     lender = layer.kv_sharing_target_layer_name
     return owner_of(config.compilation_config.static_forward_context[lender], config) if lender else layer
 
 
+def follows_spans(layer: Attention) -> bool:
+    """Whether the layer's mask would include bidirectional spans, if a batch had any."""
+    return layer.attn_type == AttentionType.DECODER and layer.use_mm_prefix
+
+
 def views_of(kv_cache: torch.Tensor, owner: Attention) -> KVCache:
     geometry = _geometry_of(owner, owner, page_size=kv_cache.shape[2])
     token_scales = get_kv_quant_mode(owner.kv_cache_dtype).is_per_token_head
     cache = KVCache.from_packed(kv_cache, geometry, token_scales)
-    if owner.kv_cache_dtype in QUANTISED_DTYPES and not token_scales:
+    if owner.kv_cache_dtype in STORED_DTYPES and not token_scales:
         key_scales, value_scales = (owner.get_buffer(name).view(-1) for name in ("_k_scale", "_v_scale"))
         return cache._replace(key_scales=key_scales, value_scales=value_scales)
     return cache
 
 
 def check_fp8_queries(config: VllmConfig) -> None:
-    layers = get_layers_from_vllm_config(config, Attention).values()
+    layers = served_layers(config)
     if Settings.from_config(config).fp8_queries and not any(_reads_static_fp8(layer, config) for layer in layers):
         raise ValueError(
-            f"{SECTION}.fp8_queries needs an fp8 KV cache with static scales, and no layer has one. "
+            f"{SECTION}.fp8_queries needs an fp8 KV cache with static scales, and no {BACKEND_NAME} layer has one. "
             "Use --kv-cache-dtype fp8, fp8_e4m3 or fp8_e5m2."
         )
 
 
 def _reads_static_fp8(layer: Attention, config: VllmConfig) -> bool:
     cache_type = owner_of(layer, config).kv_cache_dtype
-    in_fp8 = layer.attn_type not in ENCODERS and QUANTISED_DTYPES.get(cache_type) in FP8_DTYPES
+    in_fp8 = layer.attn_type not in ENCODERS and STORED_DTYPES.get(cache_type) in FP8_DTYPES
     return in_fp8 and not get_kv_quant_mode(cache_type).is_per_token_head
 
 
@@ -109,7 +122,7 @@ def _geometry_of(layer: Attention, owner: Attention, page_size: int) -> Geometry
         page_size if paged else None,
         layer.dtype,
         layer.head_size_v,
-        QUANTISED_DTYPES.get(owner.kv_cache_dtype, layer.dtype) if paged else layer.dtype,
+        STORED_DTYPES.get(owner.kv_cache_dtype, layer.dtype) if paged else layer.dtype,
     )
 
 
@@ -132,12 +145,11 @@ def _limits_of(layer: Attention, config: VllmConfig) -> Limits:
 
 
 def _mask_of(layer: Attention, limits: Limits, config: VllmConfig) -> Mask:
-    model, decoder = config.model_config, layer.attn_type == AttentionType.DECODER
-    rswa_window = model.rswa_window if decoder else None
+    rswa_window = layer._rswa_window if isinstance(layer, RSWAAttention) else None
     window = rswa_window or layer.sliding_window
     if window is not None and not 0 < window < limits.context:
         window = None  # It hides nothing, and the kernels are faster without it.
-    spans = decoder and model.is_mm_prefix_lm and layer.use_mm_prefix
+    spans = config.model_config.is_mm_prefix_lm and follows_spans(layer)
     if spans and rswa_window:
         refuse("R-SWA together with bidirectional image spans")
     ranks, interleave = _ranks_of(layer), config.parallel_config.cp_kv_cache_interleave_size

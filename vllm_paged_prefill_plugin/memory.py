@@ -9,14 +9,12 @@ from collections.abc import Iterable
 from weakref import WeakValueDictionary, ref
 
 import torch
-from vllm.config import VllmConfig, get_layers_from_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.config import VllmConfig
 from vllm.v1.core.kv_cache_config_builder import get_kv_cache_config_builder
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.ubatch_utils import get_num_ubatches
 
-from vllm_paged_prefill_plugin import BACKEND_NAME
-from vllm_paged_prefill_plugin.layers import Recipe, owner_of
+from vllm_paged_prefill_plugin.layers import Recipe, owner_of, served_layers
 
 
 class Memory:
@@ -42,21 +40,17 @@ class Memory:
             self._scratch = ref(scratch)
         return scratch
 
-    def _layers(self) -> list[Attention]:
-        layers = get_layers_from_vllm_config(self._config, Attention).values()
-        return [layer for layer in layers if layer.attn_backend.get_name() == BACKEND_NAME]
-
     def _scratch_bytes(self, recipes: Iterable[Recipe], device: torch.device) -> int:
         page_size = self._config.cache_config.block_size  # Only the tables depend on it.
-        of_model = (Recipe.of(layer, page_size, self._config) for layer in self._layers())
+        of_model = (Recipe.of(layer, page_size, self._config) for layer in served_layers(self._config))
         return max(recipe.scratch_bytes(device) for recipe in {*recipes, *of_model})
 
     def _expected_plans(self) -> list[Recipe]:
         """Groups the layers as vLLM is about to. A hybrid model has several groups, each with plans of its own."""
-        config, plans = self._config, list[Recipe]()
+        config, served, plans = self._config, served_layers(self._config), list[Recipe]()
         groups = get_kv_cache_config_builder(config).get_kv_cache_groups(config, get_kv_cache_layer_configs(config))
         for group in groups:
-            layers = [layer for layer in self._layers() if owner_of(layer, config).layer_name in group.layer_names]
+            layers = [layer for layer in served if owner_of(layer, config).layer_name in group.layer_names]
             plans += {Recipe.of(layer, group.block_size, config) for layer in layers}
             # A draft layer has a builder in the target's runner and another in the drafter.
             plans += {Recipe.of(layer, group.block_size, config) for layer in layers if layer.is_draft_layer}

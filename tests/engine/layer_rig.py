@@ -11,12 +11,14 @@ from engines import SMALL_ENGINE
 from models import HEAD_SIZE, KV_HEADS, QUERY_HEADS
 from vllm import EngineArgs
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.attention import Attention, RSWAAttention
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from paged_prefill import Mask, reference
+from vllm_paged_prefill_plugin import layers as plugin_layers
 
 PAGE = SMALL_ENGINE["block_size"]
 DEVICE = torch.device(current_platform.device_type)
@@ -42,7 +44,9 @@ class Group:
         shape = {"num_heads": QUERY_HEADS, "num_kv_heads": KV_HEADS, "head_size": HEAD_SIZE, "scale": 0.1}
         with set_current_vllm_config(config), DEVICE:
             self.layers = [
-                Attention(**shape | keywords, cache_config=config.cache_config, prefix=f"layers.{index}")
+                (RSWAAttention if "rswa_window" in keywords else Attention)(
+                    **shape | keywords, cache_config=config.cache_config, prefix=f"layers.{index}"
+                )
                 for index, keywords in enumerate(self.keywords)
             ]
         backend, names = self.layers[0].attn_backend, [layer.layer_name for layer in self.layers]
@@ -158,11 +162,12 @@ def check_scales(model, cache_type, key_scales, value_scales, **shape):
         assert_rows_close(torch.cat(output), expected((queries, keys, values), scale))
 
 
-def check_quantised_queries(model):
+def check_quantised_queries(model, scales):
     group = Group(model, [{"query_pre_quantized": True}], {"kv_cache_dtype": "fp8"})
-    group.layers[0]._q_scale.fill_(0.5)
+    group.layers[0]._q_scale = scales = torch.tensor(scales, dtype=torch.float32)
+    by_head = scales.repeat_interleave(QUERY_HEADS // scales.numel())[:, None]
     queries, keys, values = inputs = group.inputs()
-    [output] = group.step([(query / 0.5).to(torch.float8_e4m3fn) for query in queries], keys, values)
+    [output] = group.step([(query / by_head).to(torch.float8_e4m3fn) for query in queries], keys, values)
     assert_rows_close(torch.cat(output), expected(inputs))
 
 
@@ -175,6 +180,14 @@ def check_fp8_queries(model, settings, rounded):
     seen = [round_rows_to_e4m3(query) for query in queries] if rounded else queries
     assert_rows_close(torch.cat(output), expected((seen, keys, values)))
     return group.builder.describe()
+
+
+def ask_for_fp8_queries_beside_a_stock_layer(model):
+    settings = {"paged_prefill": {"fp8_queries": True}}
+    group = Group(model, [{}, {}], {"kv_cache_dtype": "fp8", "additional_config": settings})
+    ours, stock = group.layers
+    ours.kv_cache_dtype, stock.attn_backend = "auto", TritonAttentionBackend
+    plugin_layers.check_fp8_queries(group.builder.vllm_config)
 
 
 def check_fused_output(model):

@@ -89,5 +89,12 @@ def test_one_scratch_and_every_plan_are_counted_when_the_cache_is_sized(on_cpu, 
     assert memory.reserved_afterwards == 0
 
 
+@pytest.mark.parametrize(("combine", "alignments"), [("ag_rs", 0), ("a2a", 2)])
+def test_start_up_foresees_what_context_parallel_steps_allocate_and_compile(on_cpu, saved, combine, alignments):
+    for rank in on_cpu("sharding.observe", saved("qwen"), dcp_comm_backend=combine):
+        assert rank["used"] <= rank["profiled"] <= 2 * rank["used"]
+        assert (rank["alignments"], rank["unwarmed"]) == (alignments, 0)
+
+
 def test_a_cache_that_vllm_unbinds_is_freed(on_cpu, tiny_llama):
     assert on_cpu("offline.is_cache_freed_when_unbound", tiny_llama) == [True] * LAYERS

@@ -38,10 +38,17 @@ def test_each_layer_chooses_whether_spans_apply_and_whether_its_window_limits_th
     on_cpu("layer_rig.check_masks", tiny_llama, layers, masks, spans=SPANS, architecture={"is_mm_prefix_lm": True})
 
 
-def test_reference_sliding_window_keeps_the_prompt_in_sight(on_cpu, tiny_llama):
-    masks = [{"window": 8, "open_prefix": True}]
+def test_spans_that_the_model_did_not_declare_are_refused_unless_its_layers_ignore_them(on_cpu, tiny_llama):
+    on_cpu("layer_rig.check_masks", tiny_llama, [{"use_mm_prefix": False}], [{}], spans=SPANS)
+    with pytest.raises(ValueError, match="spans in a model that does not declare is_mm_prefix_lm"):
+        on_cpu("layer_rig.check_masks", tiny_llama, [{}], [{"spans": True}], spans=SPANS)
 
-    on_cpu("layer_rig.check_masks", tiny_llama, [{}], masks, prefixes=[35, 20, 7], architecture={"rswa_window": 8})
+
+def test_reference_sliding_window_keeps_the_prompt_in_sight(on_cpu, tiny_llama):
+    """The other layers stand for a drafter's, which keep their own masks."""
+    layers, masks = [{"rswa_window": 8}, WINDOWED, {}], [{"window": 8, "open_prefix": True}, {"window": 16}, {}]
+
+    on_cpu("layer_rig.check_masks", tiny_llama, layers, masks, prefixes=[35, 20, 7], architecture={"rswa_window": 8})
 
 
 def test_square_root_alibi_takes_the_slopes_as_given(on_cpu, tiny_llama):
@@ -55,8 +62,9 @@ def test_a_cache_reads_back_for_its_owner_and_a_borrower(
     on_cpu("layer_rig.check_scales", tiny_llama, cache_type, key_scales, value_scales, **shape)
 
 
-def test_queries_that_the_model_quantised_keep_their_scale(on_cpu, tiny_llama):
-    on_cpu("layer_rig.check_quantised_queries", tiny_llama)
+@pytest.mark.parametrize("scales", [0.5, [0.5, 0.125]], ids=["one", "by head"])
+def test_queries_that_the_model_quantised_keep_their_scale(on_cpu, tiny_llama, scales):
+    on_cpu("layer_rig.check_quantised_queries", tiny_llama, scales)
 
 
 @pytest.mark.parametrize(("settings", "rounded"), [({}, False), ({"fp8_queries": True}, True)], ids=["default", "on"])

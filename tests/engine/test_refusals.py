@@ -69,7 +69,12 @@ def test_layers(on_cpu, tiny_llama, options, message):
 
 def test_reference_sliding_window_with_image_spans(on_cpu, tiny_llama):
     with pytest.raises(ValueError, match="R-SWA together with bidirectional image spans" + USE_TRITON):
-        on_cpu("layer_rig.Group", tiny_llama, [{}], architecture={"rswa_window": 8, "is_mm_prefix_lm": True})
+        on_cpu("layer_rig.Group", tiny_llama, [{"rswa_window": 8}], architecture={"is_mm_prefix_lm": True})
+
+
+def test_fp8_queries_when_only_another_backend_has_an_fp8_cache(on_cpu, tiny_llama):
+    with pytest.raises(ValueError, match="no PAGED_PREFILL layer has one"):
+        on_cpu("layer_rig.ask_for_fp8_queries_beside_a_stock_layer", tiny_llama)
 
 
 def test_mla(on_cpu, tiny_llama):
