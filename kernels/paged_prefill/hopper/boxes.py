@@ -71,10 +71,10 @@ def _load_boxes(
 @gluon.jit
 def _load_run(
     streams: gl.tuple, turn: gl.tensor, kv_head: gl.tensor, runs: Runs, run: gl.tensor, slot: gl.tensor,
-    SIDES: gl.constexpr, T: gl.constexpr,
+    FULL: gl.constexpr, SIDES: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
     expired = _within_run(runs.live_start - run * T.run, T) if T.windowed else 0
-    unused = _within_run(expired + _within_run((run + 1) * T.run - runs.live_end, T), T)
+    unused = expired if FULL else _within_run(expired + _within_run((run + 1) * T.run - runs.live_end, T), T)
     slot = slot.to(gl.uint32)
     place = (slot // T.page_size).to(gl.int32), kv_head, (slot % T.page_size).to(gl.int32) + expired, -unused
     for side in gl.static_range(len(streams)):
@@ -82,16 +82,21 @@ def _load_run(
 
 
 @gluon.jit
-def load_runs(streams: gl.tuple, turn: gl.tensor, job: Job, runs: Runs, SIDES: gl.constexpr, T: gl.constexpr) -> None:
+def load_runs(
+    streams: gl.tuple, turn: gl.tensor, job: Job, runs: Runs, FULL: gl.constexpr, SIDES: gl.constexpr, T: gl.constexpr
+) -> None:
     RUNS: gl.constexpr = T.keys // T.run
     for side in gl.static_range(len(streams)):
         mbarrier.expect(streams[side].ring.filled.index(streams[side].ring.stage(turn)), SIDES[side].loaded_bytes)
     if RUNS <= UNROLLED_RUNS:
         for run in gl.static_range(RUNS):
-            _load_run(streams, turn, job.kv_head, runs, run, runs.first_slots[run], SIDES, T)
+            _load_run(streams, turn, job.kv_head, runs, run, runs.first_slots[run], FULL, SIDES, T)
     else:
         slot = runs.first_slots[0]
         for run in range(RUNS + hidden_zero(job.steps)):
-            next_slot = gl.load(runs.offsets + run + 1, (run + 1) * T.run < runs.live_end, 0)
-            _load_run(streams, turn, job.kv_head, runs, run, slot, SIDES, T)
+            if FULL:
+                next_slot = gl.load(runs.offsets + ((run + 1) & (RUNS - 1)))
+            else:
+                next_slot = gl.load(runs.offsets + run + 1, (run + 1) * T.run < runs.live_end, 0)
+            _load_run(streams, turn, job.kv_head, runs, run, slot, FULL, SIDES, T)
             slot = next_slot

@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_wait
 from paged_prefill.core.jobs import Job
 from paged_prefill.core.views import HeadsView, locate_rows, locate_slots
 from paged_prefill.core.visibility import KeyTile, key_tile, locate_keys
-from paged_prefill.hopper.boxes import UNROLLED_RUNS, Stream, find_runs, load_runs
+from paged_prefill.hopper.boxes import Stream, find_runs, load_runs
 from paged_prefill.hopper.buffers import BLOCK_ROWS
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, prefetch_rows
@@ -62,7 +62,7 @@ def _load_tile(
         for side in gl.static_range(len(streams)):
             _gather_tile(streams[side], turn, job, tile, offsets, SIDES[side], T)
     else:
-        load_runs(streams, turn, job, runs, SIDES, T)
+        load_runs(streams, turn, job, runs, not MAY_END_EARLY, SIDES, T)
 
 
 @gluon.jit
@@ -81,21 +81,14 @@ def load_cache(
     job_turn, turn = 0, 0
     job = receive(jobs, job_turn, T)
     while job.rows > 0:
-        if T.keys // T.run <= UNROLLED_RUNS:
+        if wanted is not None:
+            mbarrier.arrive(wanted, pred=job.steps <= LOOKAHEAD)
+        _load_tile(streams, turn, spares, job, job.steps - 1, work.offsets, True, SIDES, T)
+        turn += job.steps
+        for step in range(job.steps - 2, -1, -1):
             if wanted is not None:
-                mbarrier.arrive(wanted, pred=job.steps <= LOOKAHEAD)
-            _load_tile(streams, turn, spares, job, job.steps - 1, work.offsets, True, SIDES, T)
-            turn += job.steps
-            for step in range(job.steps - 2, -1, -1):
-                if wanted is not None:
-                    mbarrier.arrive(wanted, pred=step == LOOKAHEAD - 1)
-                _load_tile(streams, turn - 1 - step, spares, job, step, work.offsets, False, SIDES, T)
-        else:
-            for step in range(job.steps - 1, -1, -1):
-                if wanted is not None:
-                    mbarrier.arrive(wanted, pred=step == gl.minimum(job.steps, LOOKAHEAD) - 1)
-                _load_tile(streams, turn, spares, job, step, work.offsets, True, SIDES, T)
-                turn += 1
+                mbarrier.arrive(wanted, pred=step == LOOKAHEAD - 1)
+            _load_tile(streams, turn - 1 - step, spares, job, step, work.offsets, False, SIDES, T)
         job_turn += 1
         job = receive(jobs, job_turn, T)
 

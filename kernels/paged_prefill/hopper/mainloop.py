@@ -84,15 +84,16 @@ def _start_scores(task: Task, turn: gl.tensor, stage: gl.tensor, M: gl.constexpr
 
 
 @gluon.jit
-def start_values(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
+def start_values(state: State, task: Task, turn: gl.tensor, WAITS: gl.constexpr = True) -> gl.tuple:
     """Start adding the tile's weighted values to the sums. Returns them and the operands, all to be waited for."""
+    if WAITS:
+        task.rings.value.wait(turn)
     if len(task.outlets) > 0:
         pass_on(state.weights, state.added, state.top, state.raised, task.outlets[0], turn)
     values = task.rings.value
     operands: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         operands += (as_operand(state.weights, state.sums[part], values.parts[0].dtype),)
-    values.wait(turn)
     sums: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):
         sums += (warpgroup_mma(operands[part], values.buffer(turn, part), state.sums[part], is_async=True),)
@@ -115,9 +116,9 @@ def _rescaled(sums: gl.tuple, totals: gl.tensor, factors: gl.tensor) -> gl.tuple
 
 
 @gluon.jit
-def _add_tile(state: State, task: Task, turn: gl.tensor) -> gl.tuple:
+def _add_tile(state: State, task: Task, turn: gl.tensor, WAITS: gl.constexpr = True) -> gl.tuple:
     """The sums and totals with the state's tile in them."""
-    sums = warpgroup_mma_wait(0, deps=start_values(state, task, turn))[: len(state.sums)]
+    sums = warpgroup_mma_wait(0, deps=start_values(state, task, turn, WAITS))[: len(state.sums)]
     task.rings.value.release(turn)
     return sums, state.totals + state.added
 
@@ -159,7 +160,7 @@ def _quick_step(
     PARTS: gl.constexpr = len(state.sums)
     rings, turn = task.rings, task.last_turn - step
     scores = _start_scores(task, turn, stage, M, T)
-    # A release costs a barrier, which is free here: the second product has to wait for the first in any case.
+    # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
     rings.key.release(turn - 1)
     totals = state.totals + state.added
     products = start_values(state, task, turn - 1)
@@ -209,15 +210,12 @@ def follow_tiles(task: Task, T: gl.constexpr) -> State:
 
     Each product must start at once, so as to run while that warpgroup is busy with its softmax.
     """
-    state, relay = _blank_state(task, T), task.rings.relay[0]
+    state = _blank_state(task, T)
     for turn in range(task.last_turn - task.job.steps + 1, task.last_turn):
         state = _take_tile(state, task, turn)
-        sums, totals = _add_tile(state, task, turn)
-        relay.release(turn)
+        sums, totals = _add_tile(state, task, turn, WAITS=False)
         state = State(state.weights, state.added, sums, totals, state.top, state.raised)
-    state = _take_tile(state, task, task.last_turn)
-    relay.release(task.last_turn)
-    return state
+    return _take_tile(state, task, task.last_turn)
 
 
 @gluon.jit

@@ -34,10 +34,10 @@ def _parcel(weights: gl.tensor, added: gl.tensor, top: gl.tensor) -> gl.tensor:
 def pass_on(
     weights: gl.tensor, added: gl.tensor, top: gl.tensor, raised: gl.tensor, relay: Ring, turn: gl.tensor
 ) -> None:
-    filled = relay.reserve(turn)
+    """Call it once the turn's values are in. They have no more buffers than this ring, so its buffer is free too."""
     relay.buffer(turn).store(_parcel(weights, added, top))
     write_scalar(relay.buffer(turn, 1), 0, raised.to(gl.int32))
-    mbarrier.arrive(filled)
+    mbarrier.arrive(relay.filled.index(relay.stage(turn)))
 
 
 @gluon.jit
