@@ -41,4 +41,5 @@ def test_buffers_fit_and_suffice(cache, window, monkeypatch):
         assert keys.stages >= 2, geometry
         assert values.stages >= 1, geometry
         assert values.stages + values.staged >= (3 if memory.one_loader else 2), geometry
+        assert values.stages <= 2 or not memory.leading_parts, "the relay's two buffers would be overrun"
         assert bool(values.staged) == (cache_dtype is not None), geometry
