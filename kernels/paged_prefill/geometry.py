@@ -10,6 +10,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 QUANTISED_DTYPES = (*FP8_DTYPES, torch.int8)
 PAGE_MULTIPLE = 16
+"""The Hopper kernel loads pages that are a multiple of this with TMA, and any others row by row."""
 
 # The planner ranks row tiles by comparing all pairs, which stays small beside attention up to these sizes.
 MOST_REQUESTS = 1 << 14
@@ -44,8 +45,8 @@ class Geometry:
             raise ValueError(f"dtype must be bfloat16 or float16, not {self.dtype}")
         if self.cache_dtype not in (self.dtype, *QUANTISED_DTYPES):
             raise ValueError(f"cache_dtype must be one of {(self.dtype, *QUANTISED_DTYPES)}, not {self.cache_dtype}")
-        if self.page_size is not None and (self.page_size <= 0 or self.page_size % PAGE_MULTIPLE):
-            raise ValueError(f"page_size must be a positive multiple of {PAGE_MULTIPLE}, not {self.page_size}")
+        if self.page_size is not None and self.page_size <= 0:
+            raise ValueError(f"page_size must be positive, not {self.page_size}")
         if min(self.query_heads, self.kv_heads) <= 0 or self.query_heads % self.kv_heads:
             raise ValueError(
                 f"query_heads ({self.query_heads}) must be a positive multiple of kv_heads ({self.kv_heads})"

@@ -36,12 +36,16 @@ class Mask:
     open_prefix: bool = False
     """`plan` takes `prefix_lens`. Keys in that prefix never leave the window."""
     shard: Shard | None = None
+    window_ahead: bool = True
+    """If false, `k - q < window` is dropped, and a request that is not causal sees all later keys."""
 
     def __post_init__(self) -> None:
         if self.window is not None and not 1 <= self.window <= LONGEST_CONTEXT:
             raise ValueError(f"mask.window must be None or between 1 and {LONGEST_CONTEXT}, not {self.window}")
         if self.window_limits_spans and not (self.spans and self.window):
             raise ValueError("mask.window_limits_spans needs mask.spans and mask.window")
+        if not self.window_ahead and not self.window:
+            raise ValueError("mask.window_ahead can be turned off only with a mask.window")
         if self.open_prefix and (self.spans or not self.window):
             raise ValueError("mask.open_prefix needs mask.window, and cannot be combined with mask.spans")
 

@@ -36,7 +36,7 @@ def visibility(
     window = mask.window or torch.inf
     recent = query - key < window
     not_too_old = recent | (key < prefix_len) if mask.open_prefix else recent
-    not_too_new = key <= query if causal else key - query < window
+    not_too_new = key <= query if causal else key - query < (window if mask.window_ahead else torch.inf)
     visible = not_too_old & not_too_new
     for first, last in spans if mask.spans else ():
         if first < last:

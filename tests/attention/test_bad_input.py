@@ -42,7 +42,7 @@ def on_both(change):
         ("value_size", 512),
         ("cache_dtype", torch.float16),
         ("cache_dtype", torch.uint8),
-        ("page_size", 24),
+        ("page_size", -16),
         ("page_size", 0),
         ("dtype", torch.float32),
         ("dtype", torch.float8_e4m3fn),

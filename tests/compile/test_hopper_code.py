@@ -16,6 +16,7 @@ VARIANTS = {
     "128-page16": Variant(Geometry(32, 8, 128, 16, BF16)),
     "96-invariant-lse": Variant(Geometry(28, 4, 96, 64, FP16), Mask(), ("batch_invariant", "lse")),
     "256-soft-cap": Variant(Geometry(8, 4, 256, 64, BF16), Mask(window=4096), ("soft_cap",)),
+    "128-page1": Variant(Geometry(32, 4, 128, 1, FP16)),
     "512": Variant(Geometry(8, 2, 512, 64, BF16)),
     "256-fp8": Variant(Geometry(8, 4, 256, 64, BF16, cache_dtype=E4M3)),
     "128-int8": Variant(Geometry(32, 8, 128, 64, BF16, cache_dtype=torch.int8), Mask(), ("token_scales",)),

@@ -19,6 +19,7 @@ class Stream(NamedTuple):
     """Keys or values on their way from the cache into a ring."""
 
     boxes: tma.tensor_descriptor
+    """None if every tile is gathered."""
     view: Any
     """Like `scales`, a `CacheView` or None."""
     scales: Any

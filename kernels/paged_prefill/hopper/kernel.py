@@ -38,6 +38,8 @@ def prepare(
     if not memory.gathers_edges:
         return descriptors, Launcher(hopper_attention, work, memory, tiling, **options)
     launcher = Launcher(hopper_gathering_attention, work, memory, tiling, **options)
+    if memory.gathers_all:
+        return lambda cache: (None, None, *cache.pointer_arguments()), launcher
     return lambda cache: (*descriptors(cache), *cache.pointer_arguments()), launcher
 
 
@@ -63,7 +65,7 @@ def _assign_roles(
 ) -> None:  # fmt: skip
     gdc_launch_dependents()
     DTYPE: gl.constexpr = queries.base.dtype.element_ty
-    STORED: gl.constexpr = boxes[0].dtype
+    STORED: gl.constexpr = views[0].base.dtype.element_ty if M.gathers_all else boxes[0].dtype
     QUERIES: gl.constexpr = M.queries
     KEYS: gl.constexpr = M.keys
     VALUES: gl.constexpr = M.values

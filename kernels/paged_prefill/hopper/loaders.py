@@ -44,7 +44,7 @@ def _load_tile(
 ) -> None:  # fmt: skip
     """Only the FIRST tile that a job loads can end early, unless it has an open prefix."""
     MAY_END_EARLY: gl.constexpr = FIRST or T.open_prefix
-    GATHERS: gl.constexpr = MAY_END_EARLY and streams[0].view is not None
+    GATHERS_EDGE: gl.constexpr = MAY_END_EARLY and streams[0].view is not None
     tile = key_tile(job, step, T)
     runs = find_runs(offsets, job, tile, MAY_END_EARLY, T)
     slots, live = locate_keys(offsets, job, tile, gl.arange(0, T.keys, ONE_A_LANE), T)
@@ -58,7 +58,7 @@ def _load_tile(
             sources = locate_slots(streams[side].scales, slots.to(gl.uint32), job.kv_head, T.page_size)
             async_copy.async_load(ring.buffer(turn, len(ring.parts) - 1), sources, live)
             async_copy.mbarrier_arrive(ring.filled.index(ring.stage(turn)))
-    if GATHERS and runs.live_end & (T.run - 1) != 0:
+    if streams[0].boxes is None or (GATHERS_EDGE and runs.live_end & (T.run - 1) != 0):
         for side in gl.static_range(len(streams)):
             _gather_tile(streams[side], turn, job, tile, offsets, SIDES[side], T)
     else:

@@ -124,15 +124,22 @@ def _add_tile(state: State, task: Task, turn: gl.tensor, WAITS: gl.constexpr = T
 
 
 @gluon.jit
+def _fence_gathered(rings: Rings, turn: gl.tensor, M: gl.constexpr) -> None:
+    """The tensor cores see what cp.async wrote only after a fence. Widened tiles have had theirs."""
+    if not M.keys.staged:
+        if not M.values.staged:
+            rings.value.wait(turn)
+        fence_async_shared()
+
+
+@gluon.jit
 def _careful_step(
     state: State, task: Task, step: gl.tensor, follows: gl.tensor, M: gl.constexpr, T: gl.constexpr
 ) -> State:
     """Mask a tile and raise each row's top to its maximum. It `follows` the state's tile, or else replaces it."""
     rings, turn, scale = task.rings, task.last_turn - step, task.scoring.scale
-    if M.gathers_edges and not M.keys.staged:
-        if not M.values.staged:
-            rings.value.wait(turn)
-        fence_async_shared()  # Only then do the tensor cores see what cp.async wrote.
+    if M.gathers_edges:
+        _fence_gathered(rings, turn, M)
     scores = _start_scores(task, turn, rings.key.stage(turn), M, T)
     sums, totals, tile = state.sums, state.totals, key_tile(task.job, step, T)
     shift = NO_SHIFT if M.gathers_edges else shift_of(tile, T)
@@ -159,6 +166,8 @@ def _quick_step(
     """Weigh the next tile while the last one's values are multiplied. Also returns whether it was too heavy."""
     PARTS: gl.constexpr = len(state.sums)
     rings, turn = task.rings, task.last_turn - step
+    if M.gathers_all:
+        _fence_gathered(rings, turn, M)
     scores = _start_scores(task, turn, stage, M, T)
     # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
     rings.key.release(turn - 1)

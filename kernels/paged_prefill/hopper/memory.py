@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, Geometry
+from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, PAGE_MULTIPLE, Geometry
 from paged_prefill.tiling import WARPGROUP_ROWS, Tiling
 
 TILE_BYTES = 224 << 10
@@ -50,6 +50,8 @@ class Memory:
     gathers_edges: bool
     """Whether a tile that ends within a run comes by cp.async. TMA would move its keys to other columns, away from
     their scales, and so change the order of sums."""
+    gathers_all: bool
+    """Whether every tile does, since a run is too short for a TMA box."""
     one_loader: bool
     """Whether a token's key and value are loaded at the same moment. Apart, short rows waste memory's bandwidth."""
 
@@ -87,7 +89,8 @@ def _count_stages(keys: Side, values: Side, free: int, itemsize: int, fp8_terms:
 
 def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     """If `scaled`, the cache has a scale for each token."""
-    itemsize, gathers_edges = geometry.cache_dtype.itemsize, tiling.batch_invariant or scaled
+    itemsize, gathers_all = geometry.cache_dtype.itemsize, tiling.run < PAGE_MULTIPLE
+    gathers_edges = gathers_all or tiling.batch_invariant or scaled
     splits_exactly = geometry.cache_dtype in FP8_DTYPES and geometry.dtype == torch.bfloat16 and not scaled
     fp8_terms = 1 if tiling.fp8_queries else 2 if splits_exactly else 0
     # An 8-bit cache needs sixteen warps, and then ptxas refuses a product wider than 128.
@@ -107,4 +110,6 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
     keys, values = _count_stages(keys, values, free, itemsize, fp8_terms)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
-    return Memory(queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, one_loader)
+    return Memory(
+        queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, gathers_all, one_loader
+    )

@@ -39,7 +39,7 @@ def load_sight(
 
 @triton.jit
 def positions_ahead(causal: tl.tensor, M: tl.constexpr) -> tl.tensor:
-    return tl.where(causal, 0, EVERYTHING if M.window is None else M.window - 1)
+    return tl.where(causal, 0, M.window - 1 if M.window is not None and M.window_ahead else EVERYTHING)
 
 
 @triton.jit
