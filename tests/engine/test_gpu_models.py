@@ -1,5 +1,6 @@
 """Tiny models in the real engine on a GPU. The tests are independent: run them with `-n 16`, and `-rP` for figures.
 
+Only the test of sleep needs the GPU to itself.
 Our engine captures CUDA graphs, and dies if a step synchronises or one of our kernels compiles after warm-up.
 """
 
