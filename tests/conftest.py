@@ -4,6 +4,7 @@ import faulthandler
 import os
 import sys
 
+import interpreting
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ TERMINAL = pytest.StashKey[int]()
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
+    interpreting.speed_up()
 
 pytest.register_assert_rewrite("batches")
 

@@ -5,6 +5,7 @@ import os
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import interpreting
 import torch
 from engines import SMALL_ENGINE, start
 from models import HEAD_SIZE, KV_HEADS, QUERY_HEADS
@@ -20,6 +21,8 @@ from vllm.v1.worker.utils import clear_layer_kv_caches
 from vllm_paged_prefill_plugin.backend import PagedPrefillBackend as Backend
 from vllm_paged_prefill_plugin.cpu.worker import InterpreterWorker
 from vllm_paged_prefill_plugin.memory import memory_of
+
+interpreting.speed_up()
 
 # The hybrid model's convolution needs a GPU or a compiled operator, except on the path that vLLM keeps for ARM.
 as_on_arm = patch.object(type(current_platform), "get_cpu_architecture", lambda _: CpuArchEnum.ARM)
