@@ -1,0 +1,93 @@
+"""The wrapper for a paged cache."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from paged_prefill.flashinfer.batch import PageTable, on_device, restatements
+from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales, split_pair
+from paged_prefill.flashinfer.options import DataType, geometry_of, refuse, scores_of
+from paged_prefill.flashinfer.wrapper import Options, Wrapper
+
+
+class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
+    """Plan once a step and run once a layer, from one stream at a time. docs/flashinfer.md says what is served."""
+
+    def __init__(
+        self, float_workspace_buffer: Tensor, kv_layout: str = "NHD", use_cuda_graph: bool = False,
+        qo_indptr_buf: Tensor | None = None, paged_kv_indptr_buf: Tensor | None = None,
+        paged_kv_indices_buf: Tensor | None = None, paged_kv_last_page_len_buf: Tensor | None = None,
+        custom_mask_buf: Tensor | None = None, mask_indptr_buf: Tensor | None = None, backend: str = "auto",
+        jit_args: list[Any] | None = None, jit_kwargs: dict[str, Any] | None = None, variant_owns_mask: bool = False,
+        max_total_num_rows: int | None = None, *, batch_invariant: bool = False,
+    ) -> None:  # fmt: skip
+        refuse("custom masks", custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf)
+        refuse("JIT variants", jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
+        super().__init__(
+            float_workspace_buffer, kv_layout, backend, batch_invariant, use_cuda_graph, max_total_num_rows,
+            qo_indptr=qo_indptr_buf, paged_kv_indptr=paged_kv_indptr_buf, paged_kv_indices=paged_kv_indices_buf,
+            paged_kv_last_page_len=paged_kv_last_page_len_buf,
+        )  # fmt: skip
+        self._table = PageTable(self.device)
+
+    def plan(
+        self, qo_indptr: Tensor, paged_kv_indptr: Tensor, paged_kv_indices: Tensor, paged_kv_last_page_len: Tensor,
+        num_qo_heads: int, num_kv_heads: int, head_dim_qk: int, page_size: int, head_dim_vo: int | None = None,
+        custom_mask: Tensor | None = None, packed_custom_mask: Tensor | None = None, causal: bool = False,
+        pos_encoding_mode: str = "NONE", use_fp16_qk_reduction: bool = False, sm_scale: float | None = None,
+        window_left: int = -1, logits_soft_cap: float | None = None, rope_scale: float | None = None,
+        rope_theta: float | None = None, q_data_type: DataType = "float16", kv_data_type: DataType | None = None,
+        o_data_type: DataType | None = None, non_blocking: bool = True, prefix_len_ptr: Tensor | None = None,
+        token_pos_in_items_ptr: Tensor | None = None, token_pos_in_items_len: int = 0,
+        max_item_len_ptr: Tensor | None = None, seq_lens: Tensor | None = None, seq_lens_q: Tensor | None = None,
+        block_tables: Tensor | None = None, max_token_per_sequence: int | None = None,
+        max_sequence_kv: int | None = None, fixed_split_size: int | None = None, disable_split_kv: bool = False,
+        uniform_q_len: int | None = None, use_token_head_sf: bool = False, *, alibi_slopes: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """Plan a step from int32 arrays on the host or the device. It synchronises once, so it cannot be captured."""
+        refuse("custom masks", custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
+        refuse(
+            "multi-item scoring", prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
+            token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr,
+        )  # fmt: skip
+        refuse("a second list of pages beside paged_kv_indices", block_tables=block_tables)
+        if page_size is None:
+            raise ValueError("page_size must be a positive integer, not None")
+        geometry = geometry_of(
+            num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, page_size, q_data_type, kv_data_type, o_data_type
+        )
+        scores = scores_of(
+            geometry, self.device, sm_scale, logits_soft_cap, pos_encoding_mode, alibi_slopes, rope_scale, rope_theta
+        )
+        unsplit = disable_split_kv or (fixed_split_size or 0) > 0
+        options = Options(geometry, scores, causal, window_left, unsplit, use_token_head_sf, max_sequence_kv)
+        arrays = on_device(
+            self.device, non_blocking, qo_indptr=qo_indptr, paged_kv_indptr=paged_kv_indptr,
+            paged_kv_indices=paged_kv_indices, paged_kv_last_page_len=paged_kv_last_page_len,
+        )  # fmt: skip
+        restated = restatements(self.device, seq_lens=seq_lens, seq_lens_q=seq_lens_q)
+        self._plan(arrays, self._table.batch(arrays, restated, page_size), options)
+
+    def run(
+        self, q: Tensor, paged_kv_cache: Pair, *args: object, q_scale: Scale = None, k_scale: Scale = None,
+        v_scale: Scale = None, out: Tensor | None = None, lse: Tensor | None = None, return_lse: bool = False,
+        lse_base: str = "log2", lse_layout: str = "NH", enable_pdl: bool | None = None, window_left: int | None = None,
+        sinks: Tensor | None = None, kv_cache_sf: Pair | None = None,
+        skip_softmax_threshold_scale_factor: float | None = None, use_fp16_softmax: bool | None = None,
+        uses_spcompress: bool | None = None,
+    ) -> Result:  # fmt: skip
+        """One layer's output `[rows, num_qo_heads, head_dim_vo]`, or with `return_lse` that and its LSE."""
+        refuse("JIT variants or fp8 queries, which extra positional arguments serve", args=args)
+        refuse("skip-softmax", skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
+        refuse("sparse compression", uses_spcompress=uses_spcompress)
+        planned = self._last_plan().options.window_left
+        if window_left not in (None, planned):
+            raise ValueError(f"window_left must be the planned {planned}, not {window_left}")
+        keys, values = split_pair("paged_kv_cache", paged_kv_cache)
+        sides = {"K of paged_kv_cache": keys, "V of paged_kv_cache": values}
+        outputs = Outputs(out, lse, return_lse, lse_base, lse_layout)
+        return self._run(q, sides, kv_cache_sf, Scales(q_scale, k_scale, v_scale), sinks, outputs)
+
+    begin_forward = plan
+    run_return_lse = functools.partialmethod(run, return_lse=True)

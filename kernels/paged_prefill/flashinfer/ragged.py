@@ -1,0 +1,79 @@
+"""The wrapper for keys and values that lie in consecutive rows."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from paged_prefill.flashinfer.batch import on_device, ragged_batch, restatements
+from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales
+from paged_prefill.flashinfer.options import DataType, geometry_of, refuse, scores_of
+from paged_prefill.flashinfer.wrapper import Options, Wrapper
+
+
+class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
+    """Plan once a step and run once a layer, from one stream at a time. docs/flashinfer.md says what is served."""
+
+    def __init__(
+        self, float_workspace_buffer: Tensor, kv_layout: str = "NHD", use_cuda_graph: bool = False,
+        qo_indptr_buf: Tensor | None = None, kv_indptr_buf: Tensor | None = None,
+        custom_mask_buf: Tensor | None = None, mask_indptr_buf: Tensor | None = None, backend: str = "auto",
+        jit_args: list[Any] | None = None, jit_kwargs: dict[str, Any] | None = None, variant_owns_mask: bool = False,
+        *, batch_invariant: bool = False,
+    ) -> None:  # fmt: skip
+        refuse("custom masks", custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf)
+        refuse("JIT variants", jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
+        super().__init__(
+            float_workspace_buffer, kv_layout, backend, batch_invariant, use_cuda_graph, None,
+            qo_indptr=qo_indptr_buf, kv_indptr=kv_indptr_buf,
+        )  # fmt: skip
+
+    def plan(
+        self, qo_indptr: Tensor, kv_indptr: Tensor, num_qo_heads: int, num_kv_heads: int, head_dim_qk: int,
+        head_dim_vo: int | None = None, custom_mask: Tensor | None = None, packed_custom_mask: Tensor | None = None,
+        causal: bool = False, pos_encoding_mode: str = "NONE", use_fp16_qk_reduction: bool = False,
+        window_left: int = -1, logits_soft_cap: float | None = None, sm_scale: float | None = None,
+        rope_scale: float | None = None, rope_theta: float | None = None, q_data_type: DataType = "float16",
+        kv_data_type: DataType | None = None, o_data_type: DataType | None = None, non_blocking: bool = True,
+        prefix_len_ptr: Tensor | None = None, token_pos_in_items_ptr: Tensor | None = None,
+        token_pos_in_items_len: int = 0, max_item_len_ptr: Tensor | None = None, fixed_split_size: int | None = None,
+        disable_split_kv: bool = False, seq_lens: Tensor | None = None, seq_lens_q: Tensor | None = None,
+        max_token_per_sequence: int | None = None, max_sequence_kv: int | None = None, v_indptr: Tensor | None = None,
+        o_indptr: Tensor | None = None, qo_indptr_cpu: Tensor | None = None, kv_indptr_cpu: Tensor | None = None,
+        uniform_q_len: int | None = None, use_token_head_sf: bool = False, *, alibi_slopes: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        """Plan a step from int32 arrays on the host or the device. It synchronises once, so it cannot be captured."""
+        refuse("custom masks", custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
+        refuse(
+            "multi-item scoring", prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
+            token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr,
+        )  # fmt: skip
+        geometry = geometry_of(
+            num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, None, q_data_type, kv_data_type, o_data_type
+        )
+        scores = scores_of(
+            geometry, self.device, sm_scale, logits_soft_cap, pos_encoding_mode, alibi_slopes, rope_scale, rope_theta
+        )
+        unsplit = disable_split_kv or (fixed_split_size or 0) > 0
+        options = Options(geometry, scores, causal, window_left, unsplit, use_token_head_sf, max_sequence_kv)
+        arrays = on_device(self.device, non_blocking, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+        restated = restatements(
+            self.device, seq_lens=seq_lens, seq_lens_q=seq_lens_q, v_indptr=v_indptr, o_indptr=o_indptr,
+            qo_indptr_cpu=qo_indptr_cpu, kv_indptr_cpu=kv_indptr_cpu,
+        )  # fmt: skip
+        self._plan(arrays, ragged_batch(arrays, restated), options)
+
+    def run(
+        self, q: Tensor, k: Tensor, v: Tensor, *args: object, q_scale: Scale = None, k_scale: Scale = None,
+        v_scale: Scale = None, o_scale: float | None = None, out: Tensor | None = None, lse: Tensor | None = None,
+        return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH", enable_pdl: bool | None = None,
+        kv_cache_sf: Pair | None = None, sinks: Tensor | None = None,
+    ) -> Result:  # fmt: skip
+        """One layer's output `[rows, num_qo_heads, head_dim_vo]`, or with `return_lse` that and its LSE."""
+        refuse("JIT variants or fp8 queries, which extra positional arguments serve", args=args)
+        refuse("a quantised output here", o_scale=o_scale not in (None, 1.0))
+        outputs = Outputs(out, lse, return_lse, lse_base, lse_layout)
+        return self._run(q, {"k": k, "v": v}, kv_cache_sf, Scales(q_scale, k_scale, v_scale), sinks, outputs)
+
+    begin_forward = plan
+    run_return_lse = functools.partialmethod(run, return_lse=True)
