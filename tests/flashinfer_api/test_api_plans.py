@@ -67,6 +67,14 @@ def test_a_large_enough_workspace_holds_the_partial_results(device, instances):
     assert instances[0].tables.work.partials.sums.data_ptr() == buffer.data_ptr()
 
 
+def test_pages_that_requests_share_are_read_once(device, instances):
+    step = Step(device, (2, 2), (520, 520), options={"causal": True})
+    step.k[520:1032], step.v[520:1032] = step.k[:512], step.v[:512]
+    step.arrays["paged_kv_indices"][33:65] = step.arrays["paged_kv_indices"][:32]
+    assert_close(step.run(step.paged()), step.expected())
+    assert instances[0].reads.tolist() == [1040, 512]
+
+
 def test_each_way_to_ask_for_determinism_gives_batch_invariance(device, instances):
     step = Step(device)
     step.paged()
@@ -78,7 +86,7 @@ def test_each_way_to_ask_for_determinism_gives_batch_invariance(device, instance
 def test_graph_mode_fills_the_callers_buffers_and_keeps_its_own(device, instances):
     wrapper, buffers = graph_wrapper(device, max_total_num_rows=12)
     for step in Step(device), Step(device, (1, 9), (100, 9)):
-        step.paged(wrapper)
+        step.run(step.paged(wrapper))
         for buffer, array in zip(buffers, step.arrays.values(), strict=True):
             assert torch.equal(buffer[: len(array)], array)
     out, lse = wrapper.run_return_lse(torch.cat([step.q, step.q[:2] * torch.nan]), step.cache)
@@ -87,7 +95,8 @@ def test_graph_mode_fills_the_callers_buffers_and_keeps_its_own(device, instance
     assert len(instances) == 1
 
 
-def test_graph_mode_refuses_what_a_replay_would_get_wrong(device):
+def test_graph_mode_refuses_what_a_replay_would_get_wrong(device, monkeypatch):
+    monkeypatch.setattr("paged_prefill.flashinfer.wrapper.is_capturing", lambda _: True)
     first = Step(device, pool_pages=5)
     wrapper = first.paged(graph_wrapper(device)[0], max_sequence_kv=40)
     first.run(wrapper)

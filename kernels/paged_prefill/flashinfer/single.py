@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales, run_layer, view_cache
 from paged_prefill.flashinfer.options import check_layout_and_backend, geometry_of, mask_of, refuse, scores_of
-from paged_prefill.flashinfer.pool import Pool
+from paged_prefill.flashinfer.pool import Pool, is_capturing
 from paged_prefill.geometry import Limits
 
 
@@ -18,11 +18,9 @@ def _pool_of(device: torch.device, stream: torch.cuda.Stream | None) -> Pool:
 
 
 def _current_pool(device: torch.device) -> Pool:
-    if device.type != "cuda":
-        return _pool_of(device, None)
-    if torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return _pool_of.__wrapped__(device, None)  # A graph must own its buffers: a kept pool may replace them.
-    return _pool_of(device, torch.cuda.current_stream(device))
+    return _pool_of(device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
 def single_prefill_with_kv_cache(

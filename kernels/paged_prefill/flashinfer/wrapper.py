@@ -11,7 +11,7 @@ from paged_prefill.checks import check_device, check_indices
 from paged_prefill.flashinfer.batch import Arrays, Batch
 from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scales, run_layer, view_cache
 from paged_prefill.flashinfer.options import Scores, check_layout_and_backend, mask_of, refuse
-from paged_prefill.flashinfer.pool import Pool, covers
+from paged_prefill.flashinfer.pool import Pool, covers, is_capturing
 from paged_prefill.geometry import Geometry, Limits
 from paged_prefill.mask import Mask
 
@@ -57,7 +57,7 @@ class Wrapper:
         self._pool = Pool(workspace)
         self._planned: Planned | None = None
         self._graph_extent: int | None = None
-        """That of the last cache run on in graph mode. A replay cannot check it, so the next plan does."""
+        """That of the largest cache that a graph captured. A replay cannot check it, so each plan does."""
 
     @property
     def is_cuda_graph_enabled(self) -> bool:
@@ -121,9 +121,9 @@ class Wrapper:
         cache = view_cache(options.geometry, self.device, self._kv_layout, sides, kv_cache_sf)
         extent = cache.keys.shape[0 if options.geometry.page_size else 2]
         _check_extent(options.geometry, batch, extent)
-        result = run_layer(attention, options.scores, q, cache, scales, sinks, outputs)
-        self._graph_extent = extent
-        return result
+        if is_capturing(self.device):
+            self._graph_extent = max(extent, self._graph_extent or 0)
+        return run_layer(attention, options.scores, q, cache, scales, sinks, outputs)
 
 
 def _check_limits(limits: Limits, needed: Limits) -> None:
