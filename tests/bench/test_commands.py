@@ -19,7 +19,7 @@ def bench(*arguments):
         (["kernels", "--cases", "absent.json"], "absent.json: No such file"),
         (["kernels", "--only", "("], "not a regular expression"),
         (["kernels", "--only", "absent"], "matches nothing"),
-        (["kernels", "--page-size", "24"], "24"),
+        (["kernels", "--page-size", "0"], "page_size must be positive"),
         (["kernels", "--cases", "features", "--page-size", "48"], "chunk (8192) must be a multiple"),
         (["kernels", "--contenders", "ours,fa9"], "unknown contender 'fa9'"),
         (["kernels"], "needs a GPU"),
