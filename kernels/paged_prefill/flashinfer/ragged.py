@@ -54,8 +54,10 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         scores = scores_of(
             geometry, self.device, sm_scale, logits_soft_cap, pos_encoding_mode, alibi_slopes, rope_scale, rope_theta
         )
-        unsplit = disable_split_kv or (fixed_split_size or 0) > 0
-        options = Options(geometry, scores, causal, window_left, unsplit, use_token_head_sf, max_sequence_kv)
+        options = Options(
+            geometry, scores, causal, window_left, fixed_split_size, disable_split_kv, use_token_head_sf,
+            max_sequence_kv,
+        )  # fmt: skip
         arrays = on_device(self.device, non_blocking, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
         restated = restatements(
             self.device, seq_lens=seq_lens, seq_lens_q=seq_lens_q, v_indptr=v_indptr, o_indptr=o_indptr,

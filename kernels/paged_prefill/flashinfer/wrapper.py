@@ -26,9 +26,14 @@ class Options(NamedTuple):
     scores: Scores
     causal: bool
     window_left: int
-    unsplit: bool
+    fixed_split_size: int | None
+    disable_split_kv: bool
     use_token_head_sf: bool
     max_sequence_kv: int | None
+
+    @property
+    def unsplit(self) -> bool:
+        return self.disable_split_kv or (self.fixed_split_size or 0) > 0
 
 
 class Planned(NamedTuple):
