@@ -11,12 +11,13 @@ from paged_prefill.cache import KVCache
 from paged_prefill.checks import check_fp8, check_indices, check_vector, check_view
 from paged_prefill.core.layer import Layer
 from paged_prefill.core.merge import merge, merge_programs
-from paged_prefill.geometry import Geometry, Limits
+from paged_prefill.geometry import LARGEST_HEAD, Geometry, Limits
 from paged_prefill.launch import Launcher, variant_of
-from paged_prefill.mask import NO_RULES, Mask
+from paged_prefill.mask import NO_RULES, PATTERNS, BitPattern, ItemPattern, Mask
 from paged_prefill.plan.planner import Planner
 from paged_prefill.plan.tables import Capacity, lay_out, plan_bytes, scratch_bytes
 from paged_prefill.portable import kernel as portable
+from paged_prefill.scoring import Rope, SkipSoftmax, turns_of
 from paged_prefill.tiling import Tuning, choose_tiling
 
 NO_OVERRIDES = Tuning()
@@ -72,6 +73,7 @@ class PagedAttention:
         self.tables = lay_out(self.buffers, tiling, limits, capacity, scratch)
         self._planner = Planner(self.tables, tiling, limits, capacity, self.reads, mask)
         self._planned = False
+        self._pattern: BitPattern | ItemPattern | None = None
         self._launchers: dict[tuple, Launchers] = {}
 
     @staticmethod
@@ -99,6 +101,9 @@ class PagedAttention:
         causal: bool | torch.Tensor = True,
         spans: torch.Tensor | None = None,
         prefix_lens: torch.Tensor | None = None,
+        *,
+        pattern: BitPattern | ItemPattern | None = None,
+        query_shifts: torch.Tensor | None = None,
     ) -> None:
         """Plan a step from int32 device tensors, without reading them on the host.
 
@@ -108,8 +113,9 @@ class PagedAttention:
         must exist: to check would take a sync.
 
         `causal` may be a bool tensor with a flag for each request. `spans` is `[requests, any number, 2]`: the first
-        and last position of each, or padding where the first is not below the last. `Mask` says what it and
-        `prefix_lens` mean.
+        and last position of each, or padding where the first is not below the last. `Mask` says what it,
+        `prefix_lens` and `pattern` mean. A request's entry in `query_shifts` is added to the positions of its queries
+        for RoPE and ALiBi, but not for the mask.
         """
         check_indices("cu_seqlens_q", cu_seqlens_q, 1, torch.int32, self.device)
         check_indices("seq_lens", seq_lens, 1, torch.int32, self.device)
@@ -125,8 +131,11 @@ class PagedAttention:
         if self.geometry.page_size is None and block_table.shape[1] != 1:
             raise ValueError(f"without pages, block_table must have one column, not {block_table.shape[1]}")
         self._check_rules(requests, causal, spans, prefix_lens)
-        self._planner(cu_seqlens_q, seq_lens, block_table, causal, spans, prefix_lens)
-        self._planned = True
+        self._check_pattern(requests, pattern)
+        if query_shifts is not None:
+            check_vector("query_shifts", query_shifts, requests, (torch.int32,), self.device)
+        self._planner(cu_seqlens_q, seq_lens, block_table, causal, spans, prefix_lens, pattern, query_shifts)
+        self._planned, self._pattern = True, pattern  # The plan holds its address.
 
     def run(
         self,
@@ -141,6 +150,8 @@ class PagedAttention:
         alibi_sqrt: bool = False,
         sinks: torch.Tensor | None = None,
         output_scale: torch.Tensor | None = None,
+        rope: Rope | None = None,
+        skip_softmax: SkipSoftmax | None = None,
     ) -> None:
         """Fill `output` for one layer. It and `query` are `[tokens, query heads, head size]`, with any outer strides.
 
@@ -157,7 +168,12 @@ class PagedAttention:
         self._check_scoring(scale, soft_cap, alibi_slopes, sinks)
         slopes, root_slopes = (None, alibi_slopes) if alibi_sqrt else (alibi_slopes, None)
         cap = None if soft_cap is None else float(soft_cap)
-        layer = Layer(float(scale), cap, slopes, root_slopes, sinks, *cache.scale_arguments(), output_scale, lse)
+        turns = rope and turns_of(rope, self.geometry.head_size, self.device)
+        skipping = (float(skip_softmax.factor), skip_softmax.tally) if skip_softmax else (None, None)
+        if skipping[1] is not None:
+            check_vector("skip_softmax.tally", skipping[1], 2, (torch.int64,), self.device)
+        scales = cache.scale_arguments()
+        layer = Layer(float(scale), cap, slopes, root_slopes, sinks, *scales, output_scale, lse, turns, *skipping)
         variant = variant_of(layer)
         launch = self._launchers.get(variant) or self._launchers.setdefault(variant, self._make_launchers(layer))
         tokens = query.shape[0]
@@ -168,6 +184,10 @@ class PagedAttention:
     def _make_launchers(self, layer: Layer) -> Launchers:
         if self.tiling.fp8_queries and layer.token_scales is not None:
             raise ValueError("fp8_queries needs scales for the whole cache or for each head, not for each token")
+        if layer.rope_turns is not None and (self.tiling.fp8_queries or self.mask.shard):
+            raise ValueError("rope cannot be combined with fp8_queries or mask.shard")
+        if layer.skip_factor and (self.tiling.batch_invariant or self.geometry.head_size == LARGEST_HEAD):
+            raise ValueError(f"skip_softmax cannot be combined with batch_invariant or a head_size of {LARGEST_HEAD}")
         plan, tiling = self.tables, replace(self.tiling, forced_splits=0)  # Only the planner reads that.
         merge_arguments = merge, plan.counts, plan.merges, plan.work.partials, plan.work.queues, tiling
         if self.kernel == "portable":
@@ -195,6 +215,23 @@ class PagedAttention:
             raise ValueError("prefix_lens and mask.open_prefix each need the other")
         if prefix_lens is not None:
             check_vector("prefix_lens", prefix_lens, requests, (torch.int32,), self.device)
+
+    def _check_pattern(self, requests: int, pattern: BitPattern | ItemPattern | None) -> None:
+        if not isinstance(pattern, expected := PATTERNS[self.mask.pattern]):
+            raise ValueError(
+                f"with mask.pattern {self.mask.pattern!r}, pattern must be {expected.__name__}, "
+                f"not {type(pattern).__name__}"
+            )
+        if isinstance(pattern, BitPattern):
+            check_indices("pattern.bits", pattern.bits, 1, torch.uint8, self.device)
+            check_vector("pattern.starts", pattern.starts, requests, (torch.int64,), self.device)
+            if (pattern.bits.data_ptr() | pattern.bits.shape[0]) % 4:
+                raise ValueError("pattern.bits must have an address and a length that are multiples of 4")
+        elif pattern:
+            check_vector("pattern.prefix_lens", pattern.prefix_lens, requests, (torch.int32,), self.device)
+            check_indices("pattern.places", pattern.places, 2, torch.int32, self.device)
+            if pattern.places.shape[0] != requests:
+                raise ValueError(f"pattern.places must have {requests} rows, not {pattern.places.shape[0]}")
 
     def _check_tensors(
         self, query: torch.Tensor, cache: KVCache, output: torch.Tensor, lse: torch.Tensor | None,

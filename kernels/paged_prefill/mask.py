@@ -1,6 +1,9 @@
 """Which keys a query sees, apart from what changes with each step."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 from paged_prefill.geometry import LONGEST_CONTEXT
 
@@ -23,6 +26,27 @@ class Shard:
         return (rounds * self.ranks + self.rank) * self.interleave + rest
 
 
+class BitPattern(NamedTuple):
+    """A matrix for each request: its row i may see key j if bit `i * its length + j` is set, lowest bit first."""
+
+    bits: torch.Tensor
+    """uint8, with an address and a length that are multiples of 4. `run` reads it too."""
+    starts: torch.Tensor
+    """int64 [requests]: the byte at which each matrix begins."""
+
+
+class ItemPattern(NamedTuple):
+    """After a prefix come items that do not see each other: a query at q misses the keys after it to `q - place`."""
+
+    prefix_lens: torch.Tensor
+    """int32 [requests]"""
+    places: torch.Tensor
+    """int32 [requests, n], for the positions after the prefix: 1, 2, ... within an item, and 0 for a delimiter."""
+
+
+PATTERNS = {None: type(None), "bits": BitPattern, "items": ItemPattern}
+
+
 @dataclass(frozen=True)
 class Mask:
     """The rules for a query at position `q` and a key at position `k`. Causality is an argument of `plan`."""
@@ -38,6 +62,8 @@ class Mask:
     shard: Shard | None = None
     window_ahead: bool = True
     """If false, `k - q < window` is dropped, and a request that is not causal sees all later keys."""
+    pattern: str | None = None
+    """With "bits" or "items", `plan` takes such a pattern, which hides more keys. Prefixes are then not shared."""
 
     def __post_init__(self) -> None:
         if self.window is not None and not 1 <= self.window <= LONGEST_CONTEXT:
@@ -48,6 +74,10 @@ class Mask:
             raise ValueError("mask.window_ahead can be turned off only with a mask.window")
         if self.open_prefix and (self.spans or not self.window):
             raise ValueError("mask.open_prefix needs mask.window, and cannot be combined with mask.spans")
+        if self.pattern not in PATTERNS:
+            raise ValueError(f"mask.pattern must be one of {tuple(PATTERNS)}, not {self.pattern!r}")
+        if self.pattern and (self.spans or self.open_prefix or self.shard):
+            raise ValueError("mask.pattern cannot be combined with mask.spans, mask.open_prefix or mask.shard")
 
 
 NO_RULES = Mask()

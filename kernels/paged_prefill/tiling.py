@@ -57,6 +57,7 @@ class Tiling:
     forced_splits: int
     windowed: bool
     open_prefix: bool
+    pattern: str | None
     batch_invariant: bool
     fp8_queries: bool
 
@@ -115,6 +116,7 @@ def choose_tiling(
         forced_splits=1 if batch_invariant else tuning.splits or 0,
         windowed=mask.window is not None,
         open_prefix=mask.open_prefix,
+        pattern=mask.pattern,
         batch_invariant=batch_invariant,
         fp8_queries=fp8_queries,
     )

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from paged_prefill import HEAD_SIZES, Geometry, Mask, Tuning
+from paged_prefill.core.layer import Layer
 from paged_prefill.hopper.memory import TILE_BYTES, divide_memory
 from paged_prefill.tiling import choose_tiling
 
@@ -28,10 +29,11 @@ def bytes_of(side):
 def test_buffers_fit_and_suffice(cache, window, monkeypatch):
     monkeypatch.setattr("paged_prefill.tiling.cuda_architecture", lambda: 90)
     dtype, cache_dtype, scaled, fp8_queries = CACHES[cache]
+    layer = Layer(*[None] * len(Layer._fields))._replace(token_scales=() if scaled else None)
     for head_size, value_size in SIZES:
         geometry = Geometry(8, 2, head_size, 16, dtype, value_size, cache_dtype)
         tiling = choose_tiling(geometry, torch.device("meta"), "hopper", Tuning(), Mask(window), False, fp8_queries)
-        memory = divide_memory(tiling, geometry, scaled)
+        memory = divide_memory(tiling, geometry, layer)
         keys, values = memory.keys, memory.values
         scale_bytes = 4 * tiling.keys * (keys.staged + values.staged) * scaled
         assert sum(map(bytes_of, (memory.queries, keys, values))) + scale_bytes <= TILE_BYTES, geometry

@@ -50,7 +50,7 @@ def _expand(planned):
     """A record for each (item, row): the item's fields, and the row's."""
     items, rows = planned.items, planned.tables.work.rows
     places = np.array([item.first_row + row for item in items for row in range(item.rows)], int)
-    return np.repeat(items, items.rows), type(rows)(*(_take(column, places) for column in rows))
+    return np.repeat(items, items.rows), type(rows)(*(_take(column, places) for column in rows[:-1]), pattern=None)
 
 
 def _check_loads(planned, visible):

@@ -26,6 +26,9 @@ class Layer(NamedTuple):
     """For keys and for values: a `CacheView` of scales."""
     output_scale: Any
     lse: Any
+    rope_turns: Any
+    skip_factor: Any
+    skip_tally: Any
 
 
 class Scoring(NamedTuple):

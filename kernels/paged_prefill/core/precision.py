@@ -96,6 +96,17 @@ def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor = None) -> tl.t
 
 
 @triton.jit
+def cos_and_sin(x: tl.tensor) -> tl.tuple:
+    """Of angles within half a turn of zero, where the GPU's quick forms are good to 2**-21."""
+    if not INTERPRETED and tl.target_info.is_cuda():
+        ASSEMBLY: tl.constexpr = "cos.approx.ftz.f32 $0, $2; sin.approx.ftz.f32 $1, $2;"
+        both = tl.inline_asm_elementwise(ASSEMBLY, "=&r,=&r,r", [x], (tl.float32, tl.float32), is_pure=True, pack=1)
+    else:
+        both = tl.cos(x), tl.sin(x)
+    return both
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     if not INTERPRETED and tl.target_info.is_cuda():
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)

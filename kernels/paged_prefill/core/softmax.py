@@ -26,10 +26,15 @@ def exact_scale(exponents: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def exponent_of(peak: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return peak * exact_scale(peak * scale, scale)
+
+
+@triton.jit
 def raise_top(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, TOLERATED: tl.constexpr = None) -> tl.tensor:
     """With TOLERATED, a row keeps its top unless an exponent would exceed that."""
     peak = tl.max(scores, 1)
-    raised = tl.maximum(top, peak * exact_scale(peak * scale, scale))
+    raised = tl.maximum(top, exponent_of(peak, scale))
     if TOLERATED is not None:
         raised = tl.where(tl.fma(peak, exact_scale(top, scale), -top) > TOLERATED, raised, top)
     return raised

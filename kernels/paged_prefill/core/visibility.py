@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from paged_prefill.core.jobs import Job
+from paged_prefill.core.patterns import CLEAR_BITS, MOST_CLEAR
 from paged_prefill.plan.tables import Rows
 
 
@@ -22,7 +23,7 @@ class KeyTile(NamedTuple):
 
 
 @triton.jit
-def key_tile(job: Job, step: tl.tensor, T: tl.constexpr) -> KeyTile:
+def key_tile(job: Job, step: tl.tensor, key_tiles: tl.tensor, T: tl.constexpr) -> KeyTile:
     first_key = job.first_key + step * T.keys
     live_end, clear_end, live_start, clear_start, lead_end, gap = job.reach
     in_prefix = False
@@ -35,16 +36,23 @@ def key_tile(job: Job, step: tl.tensor, T: tl.constexpr) -> KeyTile:
     masked = first_key + T.keys > clear_end
     if T.windowed:
         masked |= first_key < clear_start
+    if T.pattern is not None:
+        entry = tl.load(key_tiles + job.first_key + step)
+        first_key, masked = (entry >> CLEAR_BITS) * T.keys, entry & MOST_CLEAR == 0
     return KeyTile(first_key, live_start, live_end, clear_start, masked, in_prefix)
 
 
 @triton.jit
-def clear_steps_before(job: Job, step: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def clear_steps_before(job: Job, step: tl.tensor, key_tiles: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """How many steps in a row, going back from the one before `step`, need no mask."""
-    tile, steps = key_tile(job, step - 1, T), step
-    if T.windowed:
-        steps = tl.minimum((tile.first_key - tile.clear_start) // T.keys + 1, step)
-    return tl.where(tile.masked, 0, steps)
+    if T.pattern is not None:
+        steps = tl.minimum(tl.load(key_tiles + job.first_key + step - 1, step > 0, 0) & MOST_CLEAR, step)
+    else:
+        tile, steps = key_tile(job, step - 1, key_tiles, T), step
+        if T.windowed:
+            steps = tl.minimum((tile.first_key - tile.clear_start) // T.keys + 1, step)
+        steps = tl.where(tile.masked, 0, steps)
+    return steps
 
 
 @triton.jit
@@ -67,6 +75,7 @@ def load_rows(table: Rows, places: tl.tensor, job: Job, T: tl.constexpr) -> Rows
         ends,
         tl.load(table.position + places),
         tl.load(table.slot + places, job.piece >= 0),
+        tl.load(table.pattern + places) if T.pattern is not None else ends * 0,
     )
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from paged_prefill.core.patterns import WORD, low_bits, pattern_word
 from paged_prefill.core.visibility import KeyTile, visible_keys
-from paged_prefill.hopper.registers import accumulator_layout
+from paged_prefill.hopper.registers import ROWS, accumulator_layout, lane_sums, rows_like, to_columns
 from paged_prefill.plan.tables import Rows
 
 NO_SHIFT = gl.constexpr(None)
@@ -49,8 +50,21 @@ def column_keys(first_key: gl.tensor, shift: Shift, T: gl.constexpr) -> gl.tuple
 def _bits_before(column: gl.tensor, of_lane: gl.tensor) -> gl.tensor:
     """A bit for each of the lane's columns that is below `column`. They come in pairs, eight columns apart."""
     past = gl.maximum(column - of_lane, 0)
-    count = 2 * (past >> 3) + gl.minimum(past & 7, 2)
-    return gl.where(count < 32, (1 << count) - 1, -1)
+    return low_bits(2 * (past >> 3) + gl.minimum(past & 7, 2))
+
+
+@gluon.jit
+def _pattern_bits(rows: Rows, tile: KeyTile, T: gl.constexpr) -> gl.tensor:
+    blank = gl.zeros([ROWS, T.keys], gl.int32, accumulator_layout(T.keys))
+    seen = lane_sums(blank)
+    LAYOUT: gl.constexpr = seen.type.layout
+    first_keys = tile.first_key + 2 * gl.arange(0, 4, gl.SliceLayout(0, LAYOUT))[None, :]
+    patterns, ends = rows_like(rows.pattern, LAYOUT), rows_like(rows.visible_end, LAYOUT)
+    for word in gl.static_range(T.keys // WORD):
+        pairs = pattern_word(patterns, first_keys + word * WORD, ends, T) & 0x03030303
+        # The product brings the four pairs together in its top byte.
+        seen |= (pairs * 0x01041040 >> 24 & 0xFF) << 8 * word
+    return to_columns(seen, blank)
 
 
 @gluon.jit
@@ -68,6 +82,8 @@ def seen_columns(rows: Rows, tile: KeyTile, shift: Shift, T: gl.constexpr) -> gl
     seen = _bits_before(end, of_lane)
     if T.windowed:
         seen &= ~_bits_before(start, of_lane)
+    if T.pattern is not None:
+        seen &= _pattern_bits(rows, tile, T)
     return seen | moved
 
 

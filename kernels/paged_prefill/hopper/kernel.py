@@ -20,6 +20,9 @@ from paged_prefill.hopper.loaders import load_cache, load_queries
 from paged_prefill.hopper.memory import Memory, divide_memory
 from paged_prefill.hopper.registers import WARPGROUPS
 from paged_prefill.hopper.relay import make_relay
+from paged_prefill.hopper.ring import with_inlet
+from paged_prefill.hopper.rotate import ROTATING_WARPS, rotate_keys
+from paged_prefill.hopper.verdicts import make_verdicts
 from paged_prefill.hopper.warpgroup import compute
 from paged_prefill.hopper.widen import widen_cache
 from paged_prefill.launch import Launcher, entry_point
@@ -31,9 +34,13 @@ def prepare(
     work: Work, tiling: Tiling, geometry: Geometry, layer: Layer
 ) -> tuple[Callable[[KVCache], Sequence[object]], Launcher]:
     """The kernel for such a layer, and what makes its leading arguments from a cache."""
-    memory = divide_memory(tiling, geometry, scaled=layer.token_scales is not None)
+    memory = divide_memory(tiling, geometry, layer)
     # All warps start with as many registers. Those that only load then hand theirs to the eight that compute.
-    options = {"num_warps": 4, "maxnreg": 128 if memory.values.staged else 168, "launch_pdl": True}
+    options = {
+        "num_warps": 4,
+        "maxnreg": 128 if memory.values.staged or memory.rotates_in_place else 168,
+        "launch_pdl": True,
+    }
     descriptors = partial(cache_descriptors, tiling.run, memory.keys.loaded_slab, memory.values.loaded_slab)
     if not memory.gathers_edges:
         return descriptors, Launcher(hopper_attention, work, memory, tiling, **options)
@@ -46,11 +53,11 @@ def prepare(
 @gluon.constexpr_function
 def _warps_and_registers(memory: Memory) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """For each role but the first, which has four warps and the registers that are left."""
-    widening = bool(memory.keys.staged) + bool(memory.values.staged)
-    computing, loading = (232, 40) if not widening else (216, 40) if memory.gathers_edges else (224, 24)
+    preparing = ROTATING_WARPS.value * memory.rotates_in_place + bool(memory.keys.staged) + bool(memory.values.staged)
+    computing, loading = (232, 40) if not preparing else (216, 40) if memory.gathers_edges else (224, 24)
     if memory.leading_parts == 1:
         loading = 24
-    return (4, 1, 1, 1, 1) + (4 // max(widening, 1),) * widening, (computing,) + (loading,) * 4 + (40,) * widening
+    return (4, 1, 1, 1, 1) + (4 // max(preparing, 1),) * preparing, (computing,) + (loading,) * 4 + (40,) * preparing
 
 
 @gluon.jit
@@ -70,33 +77,43 @@ def _assign_roles(
     KEYS: gl.constexpr = M.keys
     VALUES: gl.constexpr = M.values
     query_ring = make_tile_ring(DTYPE, QUERIES, WRITERS=32, READERS=WARPGROUPS if M.leading_parts else 1)
+    SHARES: gl.constexpr = _warps_and_registers(M)
+    KEY_WRITERS: gl.constexpr = ROTATING_WARPS if M.rotates_in_place else 1
     rings = Rings(
-        make_job_ring(READERS=WARPGROUPS + 3 - M.one_loader + (KEYS.staged > 0) + (VALUES.staged > 0)),
+        make_job_ring(READERS=len(SHARES[0]) - M.one_loader),
         query_ring,
-        make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, WRITERS=1, READERS=1 if M.leading_parts else WARPGROUPS),
+        make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, KEY_WRITERS, 1 if M.leading_parts else WARPGROUPS),
         make_tile_ring(DTYPE, VALUES, WRITERS=1, READERS=WARPGROUPS),
         (make_relay(query_ring.parts[0]),) if M.leading_parts else (),
+        (make_verdicts(),) if M.awaits_verdicts else (),
     )
     SCALED: gl.constexpr = layer.token_scales is not None
     key_ring = make_staging_ring(STORED, KEYS, SCALED) if KEYS.staged else rings.key
+    if M.rotates_in_place:
+        key_ring = with_inlet(rings.key)
     value_ring = make_staging_ring(STORED, VALUES, SCALED) if VALUES.staged else rings.value
     keys = Stream(boxes[0], views[0], layer.token_scales[0] if SCALED else None, key_ring)
     values = Stream(boxes[1], views[1], layer.token_scales[1] if SCALED else None, value_ring)
     wanted = mbarrier.allocate_mbarrier()
     mbarrier.init(wanted, 1)
-    SHARES: gl.constexpr = _warps_and_registers(M)
     gl.warp_specialize(
         (
             (compute, (rings, outputs, layer, work, 0, M, T)),
             (compute, (rings, outputs, layer, work, 1, M, T)),
-            (load_cache, ((keys, values), rings.jobs, wanted, work, (KEYS, VALUES), T))
+            (load_cache, ((keys, values), rings, wanted, work, (KEYS, VALUES), M, T))
             if M.one_loader
-            else (load_cache, ((keys,), rings.jobs, wanted, work, (KEYS,), T)),
-            (_idle, ()) if M.one_loader else (load_cache, ((values,), rings.jobs, None, work, (VALUES,), T)),
+            else (load_cache, ((keys,), rings, wanted, work, (KEYS,), M, T)),
+            (_idle, ()) if M.one_loader else (load_cache, ((values,), rings, None, work, (VALUES,), M, T)),
             (load_queries, (queries, rings.query, rings.jobs, work, QUERIES, T)),
             (dispatch_jobs, (rings.jobs, wanted, work, T)),
-            (widen_cache, (value_ring, rings.value, rings.jobs, VALUES, T)),
-            (widen_cache, (key_ring, rings.key, rings.jobs, KEYS, T)),
+            (rotate_keys, (key_ring, rings.key, rings.jobs, layer.rope_turns, work, 0, M, T))
+            if M.rotates_in_place
+            else (widen_cache, (value_ring, rings.value, rings.jobs, None, work, VALUES, M, T)),
+            (rotate_keys, (key_ring, rings.key, rings.jobs, layer.rope_turns, work, 1, M, T))
+            if M.rotates_in_place
+            else (widen_cache, (key_ring, rings.key, rings.jobs, layer.rope_turns, work, KEYS, M, T)),
+            (rotate_keys, (key_ring, rings.key, rings.jobs, layer.rope_turns, work, 2, M, T)),
+            (rotate_keys, (key_ring, rings.key, rings.jobs, layer.rope_turns, work, 3, M, T)),
         )[: 1 + len(SHARES[0])],
         SHARES[0],
         SHARES[1],

@@ -9,12 +9,13 @@ from paged_prefill.core.jobs import Job
 from paged_prefill.core.views import HeadsView, locate_rows, locate_slots
 from paged_prefill.core.visibility import KeyTile, key_tile, locate_keys
 from paged_prefill.hopper.boxes import Stream, find_runs, load_runs
-from paged_prefill.hopper.buffers import BLOCK_ROWS
+from paged_prefill.hopper.buffers import BLOCK_ROWS, Rings
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, prefetch_rows
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
 from paged_prefill.hopper.scalars import hidden_zero
+from paged_prefill.hopper.verdicts import SIFTED_STEPS, all_declined, await_verdicts
 from paged_prefill.plan.tables import NARROW, WIDE, Work
 
 ENOUGH_BYTES_IN_FLIGHT = gl.constexpr(64 << 10)
@@ -39,13 +40,13 @@ def _gather_tile(
 
 @gluon.jit
 def _load_tile(
-    streams: gl.tuple, turn: gl.tensor, spares: gl.tuple, job: Job, step: gl.tensor, offsets: gl.tensor,
+    streams: gl.tuple, turn: gl.tensor, spares: gl.tuple, job: Job, step: gl.tensor, work: Work,
     FIRST: gl.constexpr, SIDES: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
     """Only the FIRST tile that a job loads can end early, unless it has an open prefix."""
     MAY_END_EARLY: gl.constexpr = FIRST or T.open_prefix
     GATHERS_EDGE: gl.constexpr = MAY_END_EARLY and streams[0].view is not None
-    tile = key_tile(job, step, T)
+    offsets, tile = work.offsets, key_tile(job, step, work.key_tiles, T)
     runs = find_runs(offsets, job, tile, MAY_END_EARLY, T)
     slots, live = locate_keys(offsets, job, tile, gl.arange(0, T.keys, ONE_A_LANE), T)
     for side in gl.static_range(len(streams)):
@@ -66,9 +67,35 @@ def _load_tile(
 
 
 @gluon.jit
+def _load_wanted_values(
+    streams: gl.tuple, rings: Rings, first_turn: gl.tensor, spares: gl.tuple, job: Job, work: Work,
+    SIDES: gl.constexpr, T: gl.constexpr,
+) -> None:  # fmt: skip
+    """All of a job's tiles but the first. While tiles are being skipped, each waits until it is known to be wanted."""
+    sifted_until, ring = first_turn, rings.value
+    for turn in range(first_turn + 1, first_turn + job.steps):
+        step = first_turn + job.steps - 1 - turn
+        runs = find_runs(work.offsets, job, key_tile(job, step, work.key_tiles, T), T.open_prefix, T)
+        filled = ring.reserve(turn, spares[0])
+        settled = turn - ring.filled.shape[0]
+        if (settled > first_turn) & all_declined(rings, settled):
+            sifted_until = gl.maximum(sifted_until, settled + SIFTED_STEPS)
+        declined = gl.to_tensor(False)
+        if (turn <= sifted_until) & (step > 0):
+            await_verdicts(rings, turn)
+            declined = all_declined(rings, turn)
+        if declined:
+            sifted_until = turn + SIFTED_STEPS
+            mbarrier.arrive(filled)
+        else:
+            load_runs(streams, turn, job, runs, not T.open_prefix, SIDES, T)
+
+
+@gluon.jit
 def load_cache(
-    streams: gl.tuple, jobs: Ring, wanted: gl.shared_memory_descriptor, work: Work, SIDES: gl.constexpr, T: gl.constexpr
-) -> None:
+    streams: gl.tuple, rings: Rings, wanted: gl.shared_memory_descriptor, work: Work, SIDES: gl.constexpr,
+    M: gl.constexpr, T: gl.constexpr,
+) -> None:  # fmt: skip
     """Load each job's tiles of keys, or values, or both, last first. One loader says when the next job is `wanted`."""
     # When every block streams, deep rings only lengthen memory's queues and make tiles arrive out of order.
     narrow_jobs = gl.load(work.queues.items + NARROW) * T.kv_heads
@@ -77,18 +104,22 @@ def load_cache(
     for side in gl.static_range(len(streams)):
         # A step ends only once the next keys are in, so one loader for both needs a third buffer.
         enough = 3 if len(streams) > 1 else max(2, ENOUGH_BYTES_IN_FLIGHT // SIDES[side].loaded_bytes)
+        enough += M.rotates_in_place and wanted is not None
         spares += (gl.where(all_stream, gl.maximum(streams[side].ring.filled.shape[0] - enough, 0), 0),)
-    job_turn, turn = 0, 0
+    jobs, job_turn, turn = rings.jobs, 0, 0
     job = receive(jobs, job_turn, T)
     while job.rows > 0:
         if wanted is not None:
             mbarrier.arrive(wanted, pred=job.steps <= LOOKAHEAD)
-        _load_tile(streams, turn, spares, job, job.steps - 1, work.offsets, True, SIDES, T)
+        _load_tile(streams, turn, spares, job, job.steps - 1, work, True, SIDES, T)
         turn += job.steps
-        for step in range(job.steps - 2, -1, -1):
-            if wanted is not None:
-                mbarrier.arrive(wanted, pred=step == LOOKAHEAD - 1)
-            _load_tile(streams, turn - 1 - step, spares, job, step, work.offsets, False, SIDES, T)
+        if M.awaits_verdicts and wanted is None:
+            _load_wanted_values(streams, rings, turn - job.steps, spares, job, work, SIDES, T)
+        else:
+            for step in range(job.steps - 2, -1, -1):
+                if wanted is not None:
+                    mbarrier.arrive(wanted, pred=step == LOOKAHEAD - 1)
+                _load_tile(streams, turn - 1 - step, spares, job, step, work, False, SIDES, T)
         job_turn += 1
         job = receive(jobs, job_turn, T)
 

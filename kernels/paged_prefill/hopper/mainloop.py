@@ -1,8 +1,9 @@
 """A warpgroup's pass over a job's key tiles, from last to first.
 
 The usual online softmax finds every tile's maximum and rescales its sums, which is a third of a step's instructions.
-Only a *careful* step does so here. In a *quick* step a row keeps its `top`, and the step only checks that the weights
-stayed below a limit. A tile that breaks the limit is taken again with care. Nothing is dropped or clipped either way.
+In a *quick* step a row keeps its `top`, and the step only checks that the weights stayed below a limit. A tile that
+breaks the limit is taken again, and the next ones by *wary* steps, which are the usual kind. Both overlap a tile's
+softmax with the last one's values. A *careful* step does not, but can mask a tile, and with skip-softmax pass over it.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from paged_prefill.core.jobs import Job
 from paged_prefill.core.layer import Layer, Scoring, change_scores
+from paged_prefill.core.skipping import count_skipped, least_weight, rows_that_need
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.visibility import clear_steps_before, key_tile
+from paged_prefill.hopper.alarm import ABSTAINS, NEEDED, TOO_HEAVY, any_voted, vote
 from paged_prefill.hopper.buffers import Rings
 from paged_prefill.hopper.columns import NO_SHIFT, Shift, column_keys, hide_columns, seen_columns, shift_of
 from paged_prefill.hopper.query import query_operand
@@ -28,15 +31,17 @@ from paged_prefill.hopper.registers import (
     scale_rows,
 )
 from paged_prefill.hopper.relay import pass_on, take_over
-from paged_prefill.hopper.scalars import read_scalar
+from paged_prefill.hopper.verdicts import SIFTED_STEPS, decline
 from paged_prefill.plan.tables import Rows
 
 HEAVIEST = gl.constexpr(2.0**15)
 """float16 ends at 2**16. bfloat16 could go on, but a key that outweighs all others is exact only with weight 1."""
 TOLERATED_EXPONENT = gl.constexpr(15.5)
 """If a row keeps its top up to this in careful steps too, its result does not depend on which steps were careful."""
-WARY_STEPS = gl.constexpr(16)
-"""One tile that is too heavy is chance. After each further one, this many more steps are careful from the start."""
+WARY_STEPS = gl.constexpr(24)
+"""Each tile of a job that is too heavy is followed by this many more wary steps than the last."""
+LIGHT_KEYS = gl.constexpr(4.0)
+"""A quick step knows only each lane's sum of weights. It takes that for this many times the largest."""
 
 
 class Task(NamedTuple):
@@ -54,6 +59,7 @@ class Task(NamedTuple):
     last_turn: gl.tensor
     outlets: gl.tuple
     """The ring through which the other warpgroup gets the weights, if it needs them."""
+    key_tiles: gl.tensor
 
 
 class State(NamedTuple):
@@ -133,62 +139,116 @@ def _fence_gathered(rings: Rings, turn: gl.tensor, M: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _weigh_exactly(scores: gl.tensor, top: gl.tensor, task: Task, T: gl.constexpr) -> gl.tuple:
+    scale = task.scoring.scale
+    top = raise_top(scores, top, scale, TOLERATED_EXPONENT if T.batch_invariant else None)
+    return weigh(scores, top, exact_scale(top, scale)), top
+
+
+@gluon.jit
 def _careful_step(
-    state: State, task: Task, step: gl.tensor, follows: gl.tensor, M: gl.constexpr, T: gl.constexpr
-) -> State:
-    """Mask a tile and raise each row's top to its maximum. It `follows` the state's tile, or else replaces it."""
-    rings, turn, scale = task.rings, task.last_turn - step, task.scoring.scale
+    state: State, task: Task, step: gl.tensor, follows: gl.tensor, passed: gl.tensor, WARPGROUP: gl.constexpr,
+    M: gl.constexpr, T: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """It `follows` the state's tile, or one that it `passed` over, or neither. Also returns whether it passes."""
+    SKIPS: gl.constexpr = task.layer.skip_factor is not None
+    rings, turn = task.rings, task.last_turn - step
     if M.gathers_edges:
         _fence_gathered(rings, turn, M)
     scores = _start_scores(task, turn, rings.key.stage(turn), M, T)
-    sums, totals, tile = state.sums, state.totals, key_tile(task.job, step, T)
+    sums, totals, tile = state.sums, state.totals, key_tile(task.job, step, task.key_tiles, T)
     shift = NO_SHIFT if M.gathers_edges else shift_of(tile, T)
     seen = seen_columns(task.rows, tile, shift, T)
     if follows:
-        rings.key.release(turn - 1)
+        rings.key.release(turn - 1, _holds_keys(state, task))
         sums, totals = _add_tile(state, task, turn - 1)
+    if SKIPS:
+        rings.value.wait(turn - 1, passed)
+        rings.value.release(turn - 1, passed)
     rings.key.wait(turn)  # Already true, but it keeps the work on `seen` under the product.
     scores, seen = warpgroup_mma_wait(0, deps=[scores, seen])
     scores = hide_columns(_changed(scores, task, tile.first_key, shift, T), seen)
-    top = raise_top(scores, state.top, scale, TOLERATED_EXPONENT if T.batch_invariant else None)
-    weights = weigh(scores, top, exact_scale(top, scale))
-    if step < task.job.steps - 1:
-        sums, totals = _rescaled(sums, totals, decay(state.top, top))
-    return State(
-        pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), sums, totals, top, gl.to_tensor(True)
-    )
+    needed = True
+    if SKIPS:
+        needs = rows_that_need(scores, state.top, task.scoring.scale, task.rows, task.layer)
+        vote(task.alarm, turn, gl.where(needs, NEEDED, ABSTAINS))
+        needed = any_voted(task.alarm, turn, NEEDED) | (step == 0)  # The epilogue expects a product to make.
+        if ~needed:
+            decline(rings, turn, WARPGROUP)
+        rings.key.release(turn)
+    packed, added, top = gl.zeros_like(state.weights), gl.zeros_like(state.added), state.top
+    if needed:
+        weights, top = _weigh_exactly(scores, top, task, T)
+        if step < task.job.steps - 1:
+            sums, totals = _rescaled(sums, totals, decay(state.top, top))
+        packed, added = pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights)
+    return State(packed, added, sums, totals, top, gl.to_tensor(True)), ~gl.to_tensor(needed)
+
+
+@gluon.jit
+def _holds_keys(state: State, task: Task) -> gl.tensor:
+    """With skip-softmax, a careful step gives its keys back at once. That tells the loader that its verdict is in."""
+    return True if task.layer.skip_factor is None else ~state.raised
+
+
+@gluon.jit
+def _start_products(
+    state: State, task: Task, step: gl.tensor, stage: gl.tensor, M: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """The next tile's scores, while the last one's values are still being multiplied."""
+    rings, turn = task.rings, task.last_turn - step
+    if M.gathers_all:
+        _fence_gathered(rings, turn, M)
+    scores = _start_scores(task, turn, stage, M, T)
+    # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
+    rings.key.release(turn - 1, _holds_keys(state, task))
+    totals = state.totals + state.added
+    products = start_values(state, task, turn - 1)
+    scores = warpgroup_mma_wait(len(state.sums), deps=[scores])
+    return _changed(scores, task, key_tile(task.job, step, task.key_tiles, T).first_key, NO_SHIFT, T), totals, products
+
+
+@gluon.jit
+def _end_products(weights: gl.tensor, added: gl.tensor, products: gl.tuple, task: Task, step: gl.tensor) -> gl.tuple:
+    # This wait is a loop, which ptxas will not move the next one across. Otherwise it would put the softmax last.
+    task.rings.key.wait(task.last_turn - step + 1, pred=step > 0)
+    done = warpgroup_mma_wait(0, deps=(weights, added) + products)  # noqa: RUF005
+    return done[0], done[1], done[2 : 2 + len(products) // 2]
+
+
+@gluon.jit
+def _wary_step(state: State, task: Task, step: gl.tensor, stage: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> State:
+    scores, totals, products = _start_products(state, task, step, stage, M, T)
+    weights, top = _weigh_exactly(scores, state.top, task, T)
+    weights, added, sums = _end_products(weights, lane_sums(weights), products, task, step)
+    task.rings.value.release(task.last_turn - step - 1)
+    sums, totals = _rescaled(sums, totals, decay(state.top, top))
+    return State(pack_pairs(weights, task.rings.value.parts[0].dtype), added, sums, totals, top, gl.to_tensor(True))
 
 
 @gluon.jit
 def _quick_step(
     state: State, task: Task, step: gl.tensor, stage: gl.tensor, scales: gl.tensor, M: gl.constexpr, T: gl.constexpr
 ) -> gl.tuple:
-    """Weigh the next tile while the last one's values are multiplied. Also returns whether it was too heavy."""
-    PARTS: gl.constexpr = len(state.sums)
+    """Also returns whether the tile was too heavy, and whether it was so light that the next may be skipped."""
+    SKIPS: gl.constexpr = task.layer.skip_factor is not None
     rings, turn = task.rings, task.last_turn - step
-    if M.gathers_all:
-        _fence_gathered(rings, turn, M)
-    scores = _start_scores(task, turn, stage, M, T)
-    # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
-    rings.key.release(turn - 1)
-    totals = state.totals + state.added
-    products = start_values(state, task, turn - 1)
-    scores = warpgroup_mma_wait(PARTS, deps=[scores])
-    weights = weigh(_changed(scores, task, key_tile(task.job, step, T).first_key, NO_SHIFT, T), state.top, scales)
+    scores, totals, products = _start_products(state, task, step, stage, M, T)
+    weights = weigh(scores, state.top, scales)
     added = lane_sums(weights)
     # Rows that see nothing may hold any query, and must not send the others down the slow path.
-    too_heavy = ~(added <= HEAVIEST) & rows_like(task.rows.visible_end > 0, added.type.layout)
-    cells = gl.reshape(gl.where(too_heavy, 0, 1), [4 * ROWS])
-    # This wait is a loop, which ptxas will not move the next one across. Otherwise it would put the softmax last.
-    rings.key.wait(turn + 1, pred=step > 0)
-    done = warpgroup_mma_wait(0, deps=(weights, added) + products)  # noqa: RUF005
-    weights, added, sums = done[0], done[1], done[2 : 2 + PARTS]
-    # Every lane writes the turn to one of two cells: the cheapest vote, since it shares the release's barrier.
-    task.alarm.scatter(gl.zeros_like(cells) + turn, cells, 0)
+    counts, cells = rows_like(task.rows.visible_end > 0, added.type.layout), ABSTAINS
+    if SKIPS:
+        least = rows_like(LIGHT_KEYS * least_weight(task.rows, task.layer), added.type.layout)
+        cells = gl.where((added >= least) & counts, NEEDED, cells)
+    cells = gl.reshape(gl.where(~(added <= HEAVIEST) & counts, TOO_HEAVY, cells), [4 * ROWS])
+    weights, added, sums = _end_products(weights, added, products, task, step)
+    vote(task.alarm, turn, cells)
     rings.value.release(turn - 1)
-    alarmed = read_scalar(task.alarm, 0)
+    too_heavy = any_voted(task.alarm, turn, TOO_HEAVY)
+    light = ~any_voted(task.alarm, turn, NEEDED) & ~too_heavy if SKIPS else gl.to_tensor(False)
     packed = pack_pairs(weights, rings.value.parts[0].dtype)
-    return State(packed, added, sums, totals, state.top, gl.to_tensor(False)), alarmed == turn
+    return State(packed, added, sums, totals, state.top, gl.to_tensor(False)), too_heavy, light
 
 
 @gluon.jit
@@ -228,28 +288,40 @@ def follow_tiles(task: Task, T: gl.constexpr) -> State:
 
 
 @gluon.jit
-def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
+def weigh_tiles(task: Task, WARPGROUP: gl.constexpr, M: gl.constexpr, T: gl.constexpr) -> State:
     """Run the job up to its last product. It still holds the last tile's values."""
+    SKIPS: gl.constexpr = task.layer.skip_factor is not None
     state, keys = _blank_state(task, T), task.rings.key
-    step, follows = task.job.steps - 1, gl.to_tensor(False)
-    wary_until, wary_steps = step, 0
+    step, follows, passed, skipped = task.job.steps - 1, gl.to_tensor(False), gl.to_tensor(False), 0
+    wary_until, wary_steps, careful_until = step, WARY_STEPS, step
     keys.wait(task.last_turn - step)
     unfinished = gl.to_tensor(True)
     while unfinished:
-        state = _careful_step(state, task, step, follows, M, T)
-        scales = exact_scale(state.top, task.scoring.scale)
+        state, passed = _careful_step(state, task, step, follows, passed, WARPGROUP, M, T)
         keys.wait(task.last_turn - step + 1, pred=step > 0)
-        last_quick = gl.where(step > wary_until, step, step - clear_steps_before(task.job, step, T))
-        # The stage of the next keys is carried round the loop, so that their product need not wait for a division.
-        too_heavy, stage = gl.to_tensor(False), keys.stage(task.last_turn - step + 1)
-        while (step > last_quick) & ~too_heavy:
+        last_clear = step - clear_steps_before(task.job, step, task.key_tiles, T)
+        if SKIPS:
+            skipped += passed.to(gl.int32)
+            careful_until = gl.where(passed, step - SIFTED_STEPS, careful_until)
+            last_clear = gl.where(step > gl.minimum(careful_until, wary_until), step, last_clear)
+        # The stage of the next keys is carried round the loops, so that their product need not wait for a division.
+        stage = keys.stage(task.last_turn - step + 1)
+        if not SKIPS:
+            while step > gl.maximum(last_clear, wary_until):
+                step -= 1
+                state = _wary_step(state, task, step, stage, M, T)
+                stage = keys.stage(task.last_turn - step + 1)
+        too_heavy, light, scales = gl.to_tensor(False), gl.to_tensor(False), exact_scale(state.top, task.scoring.scale)
+        while (step > last_clear) & ~too_heavy & ~light:
             step -= 1
-            state, too_heavy = _quick_step(state, task, step, stage, scales, M, T)
+            state, too_heavy, light = _quick_step(state, task, step, stage, scales, M, T)
             stage = keys.stage(task.last_turn - step + 1)
-        follows = ~too_heavy
+        follows = ~too_heavy & ~passed
+        careful_until = gl.where(light, step - SIFTED_STEPS, careful_until)
         wary_until = gl.where(too_heavy, step - wary_steps, wary_until)
         wary_steps += gl.where(too_heavy, WARY_STEPS, 0)
-        step -= follows.to(gl.int32)
+        step -= (~too_heavy).to(gl.int32)
         unfinished = step >= 0
-    keys.release(task.last_turn)
+    keys.release(task.last_turn, _holds_keys(state, task))
+    count_skipped(task.job.steps, skipped, task.layer)
     return state

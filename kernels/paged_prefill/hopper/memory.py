@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from paged_prefill.core.layer import Layer
 from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, PAGE_MULTIPLE, Geometry
 from paged_prefill.tiling import WARPGROUP_ROWS, Tiling
 
@@ -54,6 +55,11 @@ class Memory:
     """Whether every tile does, since a run is too short for a TMA box."""
     one_loader: bool
     """Whether a token's key and value are loaded at the same moment. Apart, short rows waste memory's bandwidth."""
+    rotates_in_place: bool
+    """Whether four warps apply RoPE to keys. In an 8-bit cache, the warps that widen them do."""
+    awaits_verdicts: bool
+    """Whether values are left unloaded where skip-softmax drops them."""
+    x: tuple = ()
 
 
 def _parts(size: int, finest: int, widest: int) -> tuple[int, ...]:
@@ -87,17 +93,18 @@ def _count_stages(keys: Side, values: Side, free: int, itemsize: int, fp8_terms:
     return replace(keys, stages=2, staged=staged), replace(values, stages=value_stages, staged=staged)
 
 
-def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
-    """If `scaled`, the cache has a scale for each token."""
+def divide_memory(tiling: Tiling, geometry: Geometry, layer: Layer) -> Memory:
+    scaled, rotates = layer.token_scales is not None, layer.rope_turns is not None
     itemsize, gathers_all = geometry.cache_dtype.itemsize, tiling.run < PAGE_MULTIPLE
-    gathers_edges = gathers_all or tiling.batch_invariant or scaled
-    splits_exactly = geometry.cache_dtype in FP8_DTYPES and geometry.dtype == torch.bfloat16 and not scaled
+    gathers_edges = gathers_all or tiling.batch_invariant or scaled or tiling.pattern is not None
+    splits_exactly = geometry.cache_dtype in FP8_DTYPES and geometry.dtype == torch.bfloat16 and not (scaled or rotates)
     fp8_terms = 1 if tiling.fp8_queries else 2 if splits_exactly else 0
-    # An 8-bit cache needs sixteen warps, and then ptxas refuses a product wider than 128.
-    widest = 128 if itemsize == 1 else 256
+    # To widen or rotate takes sixteen warps, and then ptxas refuses a product wider than 128.
+    sixteen_warps = itemsize == 1 or rotates
+    widest = 128 if sixteen_warps else 256
     key_parts, value_parts = _parts(tiling.head_size, 32, widest), _parts(tiling.value_size, SLAB, widest)
     if tiling.value_size < LARGEST_HEAD:
-        query_fits = tiling.head_size <= 128 and not (itemsize == 1 and gathers_edges)
+        query_fits = tiling.head_size <= 128 and not (sixteen_warps and gathers_edges)
         leading_parts, parts_in_registers = 0, len(key_parts) * query_fits
     elif itemsize == 1:
         leading_parts, parts_in_registers = 2, 1
@@ -110,6 +117,8 @@ def divide_memory(tiling: Tiling, geometry: Geometry, scaled: bool) -> Memory:
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
     keys, values = _count_stages(keys, values, free, itemsize, fp8_terms)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
+    awaits_verdicts = layer.skip_factor is not None and itemsize == 2 and not (gathers_edges or one_loader)
     return Memory(
-        queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, gathers_all, one_loader
-    )
+        queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, gathers_all, one_loader,
+        rotates and itemsize == 2, awaits_verdicts,
+    )  # fmt: skip

@@ -54,7 +54,7 @@ def take_query(ring: Ring, turn: gl.tensor, M: gl.constexpr, T: gl.constexpr) ->
     loaded: gl.tuple = ()
     for part in gl.static_range(gl.constexpr(M.parts_in_registers)):
         loaded += (_load_part(ring, turn, part, M, T),)
-    if M.parts_in_registers == PARTS and not M.leading_parts:
+    if M.parts_in_registers == PARTS:
         ring.release(turn)
     kept: gl.tuple = ()
     if M.fp8_terms:

@@ -42,6 +42,13 @@ def lane_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def to_columns(per_lane: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    """Gives each element of `tile` the value that its lane has in `per_lane`, which is shaped like `lane_sums`."""
+    spread, _ = gl.broadcast(per_lane[:, :, None][:, None, :, :], gl.reshape(tile, [ROWS, tile.shape[1] // 8, 4, 2]))
+    return gl.convert_layout(gl.reshape(spread, tile.shape), tile.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def pack_pairs(weights: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Narrow neighbouring weights into the first of two int32s, leaving the second unused.
 

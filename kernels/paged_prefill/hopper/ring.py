@@ -47,15 +47,25 @@ class Ring:
         mbarrier.wait(self.filled.index(self.stage(turn)), self.lap(turn), pred=pred)
 
     @gluon.jit
-    def release(self, turn: gl.tensor) -> None:
-        mbarrier.arrive(self.freed.index(self.stage(turn)))
+    def release(self, turn: gl.tensor, pred: gl.tensor = True) -> None:
+        mbarrier.arrive(self.freed.index(self.stage(turn)), pred=pred)
+
+
+@gluon.jit
+def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = mbarrier.allocate_mbarrier(STAGES)
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), ARRIVALS)
+    return barriers
 
 
 @gluon.jit
 def make_ring(parts: gl.tuple, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     STAGES: gl.constexpr = parts[0].shape[0]
-    filled, freed = mbarrier.allocate_mbarrier(STAGES), mbarrier.allocate_mbarrier(STAGES)
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), WRITERS)
-        mbarrier.init(freed.index(stage), READERS)
-    return Ring(parts, filled, freed)  # type: ignore[call-arg]
+    return Ring(parts, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))  # type: ignore[call-arg]
+
+
+@gluon.jit
+def with_inlet(ring: Ring) -> Ring:
+    """The same buffers, as their loader sees them if others change the contents before `ring` counts as filled."""
+    return Ring(ring.parts, _barriers(ring.filled.shape[0], 1), ring.freed)  # type: ignore[call-arg]

@@ -8,7 +8,9 @@ from paged_prefill.core.precision import widened
 from paged_prefill.hopper.buffers import BLOCK_ROWS, SLAB
 from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.ring import Ring
+from paged_prefill.hopper.rotate import ROTATING_WARPS, rotate_tile
 from paged_prefill.hopper.scalars import hidden_zero
+from paged_prefill.plan.tables import Work
 
 
 @gluon.constexpr_function
@@ -42,7 +44,10 @@ def _widen_part(staging: Ring, ring: Ring, turn: gl.tensor, PART: gl.constexpr, 
 
 
 @gluon.jit
-def widen_cache(staging: Ring, ring: Ring, jobs: Ring, SIDE: gl.constexpr, T: gl.constexpr) -> None:
+def widen_cache(
+    staging: Ring, ring: Ring, jobs: Ring, rope_turns: gl.tensor, work: Work, SIDE: gl.constexpr, M: gl.constexpr,
+    T: gl.constexpr,
+) -> None:  # fmt: skip
     job_turn, first_turn = 0, 0
     job = receive(jobs, job_turn, T)
     while job.rows > 0:
@@ -51,6 +56,9 @@ def widen_cache(staging: Ring, ring: Ring, jobs: Ring, SIDE: gl.constexpr, T: gl
             staging.wait(turn)
             for part in gl.static_range(len(SIDE.parts)):
                 _widen_part(staging, ring, turn, part, SIDE)
+            if rope_turns is not None:
+                for warp in gl.static_range(0, ROTATING_WARPS, gl.num_warps()):
+                    rotate_tile(ring, turn, job, first_turn + job.steps - 1 - turn, rope_turns, work, warp, M, T)
             fence_async_shared()
             mbarrier.arrive(filled)
             staging.release(turn)

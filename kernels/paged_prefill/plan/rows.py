@@ -31,7 +31,7 @@ def _store_rows(
 @triton.jit
 def _describe_own_tile(
     plan: Plan, tile: tl.tensor, within: tl.tensor, count: tl.tensor, two_way: tl.tensor, two_way_count: tl.tensor,
-    M: tl.constexpr, T: tl.constexpr,
+    shifts: tl.tensor, shifted: tl.tensor, M: tl.constexpr, T: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill in the tile's rows, here and in each stack that they belong to."""
     table, exists = plan.work.rows, within < count
@@ -41,6 +41,7 @@ def _describe_own_tile(
     sight = load_sight(plan.requests, request, two_way, two_way_count, T)
     positions = sight.first_position + rows // T.group
     starts, ends = visible_range(sight, positions, M)
+    positions += tl.load(shifts + request, shifted != 0, 0)
     _store_rows(table, tile * T.rows + within, query_rows, starts, ends, positions, exists, T)
 
     levels = tl.load(plan.requests.levels + request)
@@ -64,11 +65,14 @@ def _describe_own_tile(
             slots += stack_pieces
 
 
-@entry_point(triton.jit, "two_way")
-def describe_rows(two_way: tl.tensor, two_way_count: tl.int32, plan: Plan, M: tl.constexpr, T: tl.constexpr) -> None:
+@entry_point(triton.jit, "two_way", "shifts")
+def describe_rows(
+    two_way: tl.tensor, two_way_count: tl.int32, shifts: tl.tensor, shifted: tl.int32, plan: Plan, M: tl.constexpr,
+    T: tl.constexpr,
+) -> None:  # fmt: skip
     within = tl.arange(0, T.rows)
     for tile in range(tl.program_id(0), tl.load(plan.counts.tiles), tl.num_programs(0)):
         count = tl.load(plan.tiles.rows + tile)
         _store_rows(plan.work.rows, tile * T.rows + within, -1, 0, 0, 0, within >= count, T)
         if tl.load(plan.tiles.stacked + tile) == 0:
-            _describe_own_tile(plan, tile, within, count, two_way, two_way_count, M, T)
+            _describe_own_tile(plan, tile, within, count, two_way, two_way_count, shifts, shifted, M, T)

@@ -46,16 +46,21 @@ def sort_key(queue: tl.tensor, steps: tl.tensor, span: tl.tensor, tile_in_span: 
 
 
 @triton.jit
-def _unpack(order: tl.tensor) -> tl.tuple:
+def unpack(order: tl.tensor) -> tl.tuple:
     """The queue and the steps in a sort key."""
     return (order >> RANK_SHIFT >> STEP_BITS).to(tl.int32), ~(order >> RANK_SHIFT).to(tl.int32) & LONGEST_STEPS
+
+
+@triton.jit
+def shortened(order: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return order + ((unpack(order)[1] - steps).to(tl.int64) << RANK_SHIFT)
 
 
 @triton.jit
 def _load_tiles(plan: Plan, tiles: tl.tensor, count: tl.tensor) -> tl.tuple:
     """Sort keys, queues and steps. Tiles that do not exist sort last and are in neither queue."""
     order = tl.load(plan.tiles.order + tiles, tiles < count, 0x7FFFFFFFFFFFFFFF)
-    queue, steps = _unpack(order)
+    queue, steps = unpack(order)
     return order, queue, steps
 
 
@@ -181,8 +186,7 @@ def _load_pieces(plan: Plan, tiles: tl.tensor, count: tl.tensor, splits: tl.tupl
     longest, cuts = _by_queue(queue, (splits[0][0], splits[1][0])), _by_queue(queue, (splits[0][1], splits[1][1]))
     overruns = tl.load(plan.tiles.overruns + tiles, tiles < count, 0) != 0
     pieces = tl.where(overruns, _count_pieces(steps, longest, cuts, T), 1)
-    order += (steps - tl.cdiv(steps, pieces)).to(tl.int64) << RANK_SHIFT
-    return queue, steps, tl.where(tiles < count, pieces, 0), order
+    return queue, steps, tl.where(tiles < count, pieces, 0), shortened(order, tl.cdiv(steps, pieces))
 
 
 @triton.jit
@@ -218,7 +222,7 @@ def _write_items(
     tl.store(items.first_row + item, tiles * T.rows, wanted)
     tl.store(items.rows + item, tl.load(plan.tiles.rows + tiles, exists, 0), wanted)
     tl.store(items.first_offset + item, request * offsets_per_request, wanted)
-    tl.store(items.first_key + item, origin + first_step * T.keys, wanted)
+    tl.store(items.first_key + item, origin + first_step * (1 if T.pattern is not None else T.keys), wanted)
     tl.store(items.steps + item, end_step - first_step, wanted)
     for field in tl.static_range(reach_fields(T)):
         tl.store(items.reach[field] + item, tl.load(plan.tiles.reach[field] + tiles, exists, 0), wanted)

@@ -86,6 +86,7 @@ class Tiles(NamedTuple):
     """Counted from the start of the span."""
     rows: Array
     first_key: Array
+    """With a pattern, here and in `Items`: the first entry in `Work.key_tiles`."""
     reach: Reach
     order: Array
     """Sorts tiles by queue, then longest first. It is 64-bit and unique, so the plan does not depend on timing."""
@@ -103,6 +104,7 @@ class Rows(NamedTuple):
     position: Array
     slot: Array
     """Where piece 0 leaves its partial result. Piece n uses the nth slot after it."""
+    pattern: Array
 
 
 class Items(NamedTuple):
@@ -147,6 +149,8 @@ class Work(NamedTuple):
 
     offsets: Array
     """[request, run]: the run's first slot in the cache, `page * page size + row in the page`."""
+    key_tiles: Array
+    """[tile, entry]. `core.patterns` describes them, and `Rows.pattern`."""
     rows: Rows
     items: Items
     queues: Queues
@@ -169,6 +173,7 @@ class Capacity(NamedTuple):
     stacked_slots: int
     split_jobs: int
     """For each queue."""
+    entries_per_tile: int
 
     @classmethod
     def of(cls, tiling: Tiling, limits: Limits, share_prefixes: bool) -> "Capacity":
@@ -182,10 +187,18 @@ class Capacity(NamedTuple):
             limits.tokens * tiling.group * (SHARED_LEVELS.value + 1),
         )
         split_jobs = max(SPLIT_JOBS_PER_WORKER * tiling.workers, FEWEST_SPLIT_JOBS)
+        entries = math.ceil(limits.context / tiling.keys) if tiling.pattern else 0
+        if _count_tiles(tiling, limits, 0) * entries >= 1 << 31:
+            raise ValueError(f"a pattern of {limits.tokens} tokens by {limits.context} keys has over 2**31 tiles")
         if tiling.batch_invariant:
-            return cls(offsets_per_request, 0, 0)
-        shares = share_prefixes and tiling.page_size != UNPAGED
-        return cls(offsets_per_request, stacked_slots if shares else 0, split_jobs)
+            return cls(offsets_per_request, 0, 0, entries)
+        shares = share_prefixes and tiling.page_size != UNPAGED and not tiling.pattern
+        return cls(offsets_per_request, stacked_slots if shares else 0, split_jobs, entries)
+
+
+def _count_tiles(tiling: Tiling, limits: Limits, stacked_slots: int) -> int:
+    spans = limits.requests + min(limits.requests, SEARCHED_REQUESTS.value)
+    return spans + (limits.tokens * tiling.group + stacked_slots) // tiling.rows
 
 
 def _sizes(tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
@@ -196,7 +209,7 @@ def _sizes(tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
 
     requests, rows = limits.requests, limits.tokens * tiling.group
     searched = min(requests, SEARCHED_REQUESTS.value)
-    tiles = requests + searched + (rows + capacity.stacked_slots) // tiling.rows
+    tiles = _count_tiles(tiling, limits, capacity.stacked_slots)
     pieces = capacity.split_jobs // tiling.kv_heads
     items = tiles + 2 * pieces
     slots = capacity.stacked_slots + pieces * (tiling.rows + tiling.narrow_rows)
@@ -209,7 +222,8 @@ def _sizes(tiling: Tiling, limits: Limits, capacity: Capacity) -> Plan:
         merges=all_of(Merges, min(rows, slots)),
         work=Work(
             offsets=requests * capacity.offsets_per_request,
-            rows=all_of(Rows, tiles * tiling.rows),
+            key_tiles=tiles * capacity.entries_per_tile,
+            rows=all_of(Rows, tiles * tiling.rows)._replace(pattern=2 * tiles * tiling.rows * bool(tiling.pattern)),
             items=all_of(Items, items)._replace(reach=all_of(Reach, items)),
             queues=all_of(Queues, 2),
             partials=all_of(Partials, slots * tiling.kv_heads)._replace(
@@ -242,7 +256,9 @@ def lay_out(
     arrays = [array.view(torch.int32) for array in _split(buffer, sizes[:tables])]
     partials = [array.view(torch.float32) for array in _split(scratch, sizes[tables:])]
     plan: Plan = tree_unflatten(arrays + partials, structure)
-    return plan._replace(tiles=plan.tiles._replace(order=plan.tiles.order.view(torch.int64)))
+    tiles = plan.tiles._replace(order=plan.tiles.order.view(torch.int64))
+    rows = plan.work.rows._replace(pattern=plan.work.rows.pattern.view(torch.int64))
+    return plan._replace(tiles=tiles, work=plan.work._replace(rows=rows))
 
 
 def _split(buffer: torch.Tensor, sizes: list[int]) -> tuple[torch.Tensor, ...]:

@@ -5,11 +5,14 @@ import triton.language as tl
 
 from paged_prefill.core.jobs import Job, first_job, load_job, next_job
 from paged_prefill.core.layer import Layer, Scoring, change_scores, scoring_of
+from paged_prefill.core.patterns import WORD, pattern_word
 from paged_prefill.core.precision import fp8_scales, narrowed, product, widened
 from paged_prefill.core.results import conclude, locate_partials
+from paged_prefill.core.rotary import rotate, rotation
+from paged_prefill.core.skipping import count_skipped, rows_that_need
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.views import CacheView, HeadsView, channels_of, locate_rows, locate_slots
-from paged_prefill.core.visibility import key_tile, load_rows, locate_keys, visible_keys
+from paged_prefill.core.visibility import KeyTile, key_tile, load_rows, locate_keys, visible_keys
 from paged_prefill.launch import entry_point
 from paged_prefill.plan.tables import Rows, Work
 
@@ -32,24 +35,54 @@ def _load_tile(
 
 
 @triton.jit
+def _rotated(heads: tl.tensor, positions: tl.tensor, layer: Layer) -> tl.tensor:
+    if layer.rope_turns is not None:
+        HALF: tl.constexpr = heads.shape[1] // 2
+        first, second = tl.split(tl.reshape(heads.to(tl.float32), [heads.shape[0], 2, HALF]).permute(0, 2, 1))
+        turns = tl.load(layer.rope_turns + tl.arange(0, HALF)[None, :])
+        first, second = rotate(first, second, rotation(positions[:, None], turns))
+        heads = narrowed(tl.reshape(tl.join(first, second).permute(0, 2, 1), heads.shape), heads.dtype)
+    return heads
+
+
+@triton.jit
+def _visible(rows: Rows, tile: KeyTile, T: tl.constexpr) -> tl.tensor:
+    starts, ends = visible_keys(rows, tile, T)
+    keys = tile.first_key + tl.arange(0, T.keys)[None, :]
+    visible = (starts <= keys) & (keys < ends)
+    if T.pattern is not None:
+        first_keys = tile.first_key + WORD * tl.arange(0, T.keys // WORD)[None, :]
+        words = pattern_word(rows.pattern[:, None], first_keys, ends, T)
+        visible &= tl.reshape(words[:, :, None] >> tl.arange(0, WORD)[None, None, :] & 1, visible.shape) != 0
+    return visible
+
+
+@triton.jit
 def _step(
-    state: tl.tuple, query: tl.tensor, rows: Rows, cache: tl.tuple, job: Job, step: tl.tensor, offsets: tl.tensor,
+    state: tl.tuple, query: tl.tensor, rows: Rows, cache: tl.tuple, job: Job, step: tl.tensor, work: Work,
     scoring: Scoring, layer: Layer, T: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    sums, top, total = state
-    tile, columns = key_tile(job, step, T), tl.arange(0, T.keys)
-    slots, live = locate_keys(offsets, job, tile, columns[:, None], T)
-    scores = product(query, _load_tile(cache, KEYS, slots, live, job, layer, query.dtype, T).T)
-    scores = change_scores(scores, columns[None, :], tile.first_key, rows.position, scoring, layer)
+    sums, top, total, skipped = state
+    tile, columns = key_tile(job, step, work.key_tiles, T), tl.arange(0, T.keys)
+    slots, live = locate_keys(work.offsets, job, tile, columns[:, None], T)
+    keys = _rotated(_load_tile(cache, KEYS, slots, live, job, layer, query.dtype, T), tile.first_key + columns, layer)
+    scores = change_scores(product(query, keys.T), columns[None, :], tile.first_key, rows.position, scoring, layer)
     if tile.masked:
-        starts, ends = visible_keys(rows, tile, T)
-        keys = tile.first_key + columns[None, :]
-        scores = tl.where((starts <= keys) & (keys < ends), scores, -float("inf"))
-    new_top = raise_top(scores, top, scoring.scale)
-    weights, factor = weigh(scores, new_top, exact_scale(new_top, scoring.scale)), decay(top, new_top)
-    values = _load_tile(cache, VALUES, slots, live, job, layer, query.dtype, T)
-    sums = product(narrowed(weights, query.dtype), values, sums * factor[:, None])
-    return sums, new_top, total * factor + tl.sum(weights, 1)
+        scores = tl.where(_visible(rows, tile, T), scores, -float("inf"))
+    needed = True
+    if layer.skip_factor is not None:
+        needed = (
+            tl.max((rows_that_need(scores, top, scoring.scale, rows, layer) & (rows.visible_end > 0)).to(tl.int32)) > 0
+        )
+    if needed:
+        new_top = raise_top(scores, top, scoring.scale)
+        weights, factor = weigh(scores, new_top, exact_scale(new_top, scoring.scale)), decay(top, new_top)
+        values = _load_tile(cache, VALUES, slots, live, job, layer, query.dtype, T)
+        sums = product(narrowed(weights, query.dtype), values, sums * factor[:, None])
+        top, total = new_top, total * factor + tl.sum(weights, 1)
+    else:
+        skipped += 1
+    return sums, top, total, skipped
 
 
 @triton.jit
@@ -60,7 +93,7 @@ def _attend(
     rows = load_rows(work.rows, job.first_row + tl.arange(0, ROWS), job, T)
     source, exists = locate_rows(queries, rows.query_row, job.kv_head, T.group)
     channels, in_head = channels_of(T.head_size)
-    query = tl.load(source[:, None] + channels, exists[:, None] & in_head, 0.0)
+    query = _rotated(tl.load(source[:, None] + channels, exists[:, None] & in_head, 0.0), rows.position, layer)
     query_scales = 1.0
     if T.fp8_queries:
         query_scales = fp8_scales(tl.max(tl.abs(query.to(tl.float32)), 1))
@@ -73,10 +106,13 @@ def _attend(
         tl.zeros([ROWS, channels.shape[1]], tl.float32),
         tl.full([ROWS], NOTHING_SEEN, tl.float32),
         tl.zeros([ROWS], tl.float32),
+        job.steps * 0,
     )
-    for step in range(job.steps):
-        state = _step(state, query, rows, cache, job, step, work.offsets, scoring, layer, T)
-    sums, top, total = state
+    # From last to first, so that it skips what the Hopper kernel does.
+    for step in range(job.steps - 1, -1, -1):
+        state = _step(state, query, rows, cache, job, step, work, scoring, layer, T)
+    sums, top, total, skipped = state
+    count_skipped(job.steps, skipped, layer)
 
     if job.piece < 0:
         destination, _ = locate_rows(output, rows.query_row, job.kv_head, T.group)
