@@ -1,0 +1,66 @@
+"""Addresses in the packed cache, and its scales."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from paged_prefill.core.precision import widened
+from paged_prefill.core.views import CacheView, locate_slots
+from paged_prefill.sparse.picks import BLOCK
+
+KEYS, VALUES = tl.constexpr(0), tl.constexpr(1)
+UNALIGNED = "k_scale", "v_scale"
+
+
+class Scales(NamedTuple):
+    base: tl.tensor
+    head_stride: tl.tensor
+    slot_stride: tl.tensor
+
+
+class Cache(NamedTuple):
+    base: tl.tensor
+    page_stride: tl.tensor
+    head_stride: tl.tensor
+    scales: tl.tuple
+    """For keys and for values, or empty."""
+
+
+@triton.jit
+def view_cache(
+    kv_cache: tl.tensor, page_stride: tl.tensor, head_stride: tl.tensor, k_scale: tl.tensor, k_head: tl.tensor,
+    k_slot: tl.tensor, v_scale: tl.tensor, v_head: tl.tensor, v_slot: tl.tensor,
+) -> Cache:  # fmt: skip
+    scales: tl.tuple = ()
+    if k_scale is not None:
+        scales = Scales(k_scale, k_head, k_slot), Scales(v_scale, v_head, v_slot)
+    return Cache(kv_cache, page_stride, head_stride, scales)
+
+
+@triton.jit
+def locate_keys(cache: Cache, page: tl.tensor, kv_head: tl.tensor, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Each key's value follows it."""
+    view = CacheView(cache.base, cache.page_stride, cache.head_stride, S.key_stride)
+    return locate_slots(view, page, kv_head, 1) + rows.to(tl.int64) * S.key_stride
+
+
+@triton.jit
+def load_rows(
+    cache: Cache, SIDE: tl.constexpr, page: tl.tensor, kv_head: tl.tensor, rows: tl.tensor, channels: tl.tensor,
+    live: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Keys or values as the products take them. Rows that are not `live` are zero."""
+    stored = tl.load(locate_keys(cache, page, kv_head, rows, S) + SIDE * S.head_size + channels, live, 0.0)
+    factors = None
+    if S.scales == "token":
+        scales = cache.scales[SIDE]
+        slots = page * BLOCK + rows
+        factors = tl.load(scales.base + kv_head * scales.head_stride + slots * scales.slot_stride, live, 0.0)
+    return widened(stored, factors, DTYPE)
+
+
+@triton.jit
+def common_scale(cache: Cache, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The scale that `load_rows` leaves out, since it is cheaper to apply to scores or to results."""
+    return tl.load(cache.scales[SIDE].base) if S.scales == "tensor" else 1.0

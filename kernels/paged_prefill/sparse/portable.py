@@ -1,0 +1,155 @@
+"""Attention in plain Triton, a token at a time. With few tokens, their picks are split among programs and merged."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from paged_prefill.core.precision import narrowed, product
+from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, normaliser, raise_top, weigh
+from paged_prefill.core.views import HeadsView, locate_heads
+from paged_prefill.launch import Launcher, entry_point
+from paged_prefill.sparse import pages, picks
+from paged_prefill.sparse.call import Call, Shape, chip_of, processors_of
+from paged_prefill.sparse.pages import KEYS, VALUES, common_scale, load_rows, view_cache
+from paged_prefill.sparse.picks import BLOCK, Picks, keys_of, page_of, resolve
+
+MOST_ROWS = 64
+MOST_SPLITS = 32
+
+
+@dataclass(frozen=True)
+class Tiles:
+    keys: int
+    """The width of the sub-tiles into which a block is cut."""
+    programs: int
+    """Picks are split until each multiprocessor has about this many programs."""
+    options: tuple[tuple[str, int], ...]
+    overlaps: bool = False
+    """Whether a kernel may start before the last has ended."""
+
+
+_ONE_WAVE = ("num_warps", 1), ("num_stages", 1), ("matrix_instr_nonkdim", 16)
+TILES = {
+    "gfx942": Tiles(32, 8, (*_ONE_WAVE, ("kpack", 2))),
+    "gfx950": Tiles(64, 8, _ONE_WAVE),
+    90: Tiles(64, 2, (("num_warps", 4), ("num_stages", 3), ("launch_pdl", True)), overlaps=True),
+}
+OTHER_TILES = Tiles(64, 2, (("num_warps", 4), ("num_stages", 2)))
+
+
+@triton.jit
+def _locate_split(
+    scratch: tl.tensor, rows: tl.tensor, split: tl.tensor, splits: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """A row's sums, which its top and its total follow."""
+    return scratch + (rows * splits + split) * (S.head_size + 8)
+
+
+@entry_point(triton.jit, *picks.UNALIGNED, *pages.UNALIGNED)
+def sparse_attention(
+    topk_idx: tl.tensor, topk_head: tl.int64, topk_token: tl.int64, topk_slot: tl.int64,
+    block_table: tl.tensor, table_stride: tl.int64, table_width: tl.int32, page_count: tl.int32,
+    cu_seqlens_q: tl.tensor, requests: tl.int32, seq_lens: tl.tensor, prefix_lens: tl.tensor,
+    kv_cache: tl.tensor, cache_page: tl.int64, cache_head: tl.int64,
+    k_scale: tl.tensor, k_head: tl.int64, k_slot: tl.int64, v_scale: tl.tensor, v_head: tl.int64, v_slot: tl.int64,
+    q: tl.tensor, q_token: tl.int64, q_head: tl.int64, output: tl.tensor, output_token: tl.int64, output_head: tl.int64,
+    scale: tl.tensor, tokens: tl.int32, scratch: tl.tensor, splits: tl.int32, steps: tl.int32,
+    ROWS: tl.constexpr, T: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes `steps` sub-tiles for up to ROWS heads of a token. Neighbours share a KV head, and so L2."""
+    SUB_TILES: tl.constexpr = BLOCK // T.keys
+    split, token = tl.program_id(0) % splits, tl.program_id(0) // splits % tokens
+    part = tl.program_id(0) // splits // tokens
+    kv_head = part // triton.cdiv(S.group, ROWS)
+    members = part % triton.cdiv(S.group, ROWS) * ROWS + tl.arange(0, ROWS)
+    heads, exists = kv_head * S.group + members, members < S.group
+    channels, columns = tl.arange(0, S.head_size)[None, :], tl.arange(0, T.keys)
+    if T.overlaps:
+        gdc_wait()
+        gdc_launch_dependents()
+    source = locate_heads(HeadsView(q, tokens, q_token, q_head), token, heads)
+    query = tl.load(source[:, None] + channels, exists[:, None], 0.0)
+    cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
+    scale, value_scale = tl.cast(scale, tl.float32) * common_scale(cache, KEYS, S), common_scale(cache, VALUES, S)
+    lists = Picks(
+        topk_idx, topk_head, topk_token, topk_slot, block_table, table_stride, table_width, page_count,
+        cu_seqlens_q, requests, seq_lens, prefix_lens,
+    )  # fmt: skip
+    _, codes = resolve(lists, tl.full([1, 1], token, tl.int32), tl.full([1, 1], True, tl.int1), kv_head, S.topk)
+    slots = tl.arange(0, codes.shape[1])[None, :]
+    end = tl.max(tl.where(codes > 0, slots * SUB_TILES + tl.cdiv(keys_of(codes), T.keys), 0))
+
+    sums = tl.zeros([ROWS, S.head_size], tl.float32)
+    top, total = tl.full([ROWS], NOTHING_SEEN, tl.float32), tl.zeros([ROWS], tl.float32)
+    for step in range(split * steps, tl.minimum((split + 1) * steps, end)):
+        code = tl.sum(tl.where(slots == step // SUB_TILES, codes, 0))
+        page, rows = page_of(code), tl.cast(step * T.keys, tl.int32) % BLOCK + columns
+        live = rows < keys_of(code)
+        keys = load_rows(cache, KEYS, page, kv_head, rows[:, None], channels, live[:, None], query.dtype, S)
+        values = load_rows(cache, VALUES, page, kv_head, rows[:, None], channels, live[:, None], query.dtype, S)
+        scores = tl.where(live[None, :], product(query, keys.T), -float("inf"))
+        new_top = raise_top(scores, top, scale)
+        weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
+        sums = product(narrowed(weights, query.dtype), values, sums * factor[:, None])
+        top, total = new_top, total * factor + tl.sum(weights, 1)
+
+    if splits == 1:
+        destination = locate_heads(HeadsView(output, tokens, output_token, output_head), token, heads)
+        result = narrowed(sums * (normaliser(total) * value_scale)[:, None], query.dtype)
+        tl.store(destination[:, None] + channels, result, exists[:, None])
+    else:
+        partial = _locate_split(scratch, token * (S.kv_heads * S.group) + heads, split, splits, S)
+        tl.store(partial[:, None] + channels, sums * value_scale, exists[:, None])
+        tl.store(partial + S.head_size, top, exists)
+        tl.store(partial + S.head_size + 1, total, exists)
+
+
+@entry_point(triton.jit)
+def merge_splits(
+    output: tl.tensor, output_token: tl.int64, output_head: tl.int64, scratch: tl.tensor, splits: tl.int32,
+    PADDED: tl.constexpr, T: tl.constexpr, S: tl.constexpr,
+) -> None:  # fmt: skip
+    row, split, channels = tl.program_id(0), tl.arange(0, PADDED)[:, None], tl.arange(0, S.head_size)[None, :]
+    partial, exists = _locate_split(scratch, row, split, splits, S), split < splits
+    token, head = row // (S.kv_heads * S.group), row % (S.kv_heads * S.group)
+    destination = locate_heads(HeadsView(output, 0, output_token, output_head), token, head)
+    if T.overlaps:
+        gdc_wait()
+        gdc_launch_dependents()
+    sums = tl.load(partial + channels, exists, 0.0)
+    tops, totals = tl.load(partial + S.head_size, exists, NOTHING_SEEN), tl.load(partial + S.head_size + 1, exists, 0.0)
+    shares = decay(tops, tl.max(tops))
+    result = tl.sum(sums * shares, 0, keep_dims=True) * normaliser(tl.sum(totals * shares))
+    tl.store(destination + channels, narrowed(result, output.dtype.element_ty))
+
+
+@functools.cache
+def _attention_launcher(shape: Shape, rows: int, tiles: Tiles) -> Launcher:
+    return Launcher(sparse_attention, rows, tiles, shape, **dict(tiles.options))
+
+
+@functools.cache
+def _merge_launcher(shape: Shape, padded: int, tiles: Tiles) -> Launcher:
+    return Launcher(merge_splits, padded, tiles, shape, **dict(tiles.options, num_warps=1))
+
+
+def attend_by_token(call: Call, tiles: Tiles | None = None) -> None:
+    shape = call.shape
+    tiles = tiles or TILES.get(chip_of(shape.device), OTHER_TILES)
+    rows = min(max(1 << (shape.group - 1).bit_length(), 16), MOST_ROWS)
+    programs = call.tokens * shape.kv_heads * -(-shape.group // rows)
+    all_steps = shape.topk * BLOCK.value // tiles.keys
+    steps = -(-all_steps // min(max(tiles.programs * processors_of(shape.device) // programs, 1), MOST_SPLITS))
+    splits, all_rows = -(-all_steps // steps), call.tokens * shape.kv_heads * shape.group
+    size = all_rows * splits * (shape.head_size + 8) if splits > 1 else 0
+    scratch = torch.empty(size, dtype=torch.float32, device=shape.device)
+    _attention_launcher(shape, rows, tiles)(
+        programs * splits, *call.picks, *call.cache, *call.query, *call.output, call.scale, call.tokens, scratch,
+        splits, steps,
+    )  # fmt: skip
+    if splits > 1:
+        _merge_launcher(shape, 4 if splits <= 4 else MOST_SPLITS, tiles)(all_rows, *call.output, scratch, splits)
