@@ -19,8 +19,9 @@ def _copy_layout(dtype: gl.dtype, size: int, width: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def gather_rows(
-    ring: Ring, turn: gl.tensor, first_row: gl.tensor, addresses: gl.tensor, FIRST: gl.constexpr, SIDE: gl.constexpr
-) -> None:
+    ring: Ring, turn: gl.tensor, first_row: gl.tensor, addresses: gl.tensor, FIRST: gl.constexpr, SIDE: gl.constexpr,
+    NO_ZERO: gl.constexpr = False,
+) -> None:  # fmt: skip
     """Start on ROWS_AT_ONCE rows, from `addresses[FIRST]` on. Address 0, and channels past the head, give zeros."""
     DTYPE: gl.constexpr = ring.parts[0].dtype
     SLAB: gl.constexpr = SIDE.loaded_slab
@@ -30,7 +31,7 @@ def gather_rows(
     for part in gl.static_range(len(SIDE.parts)):
         for slab in gl.static_range(SIDE.widths[part] // SLAB):
             channels = SIDE.starts[part] + slab * SLAB + gl.arange(0, SLAB, gl.SliceLayout(0, LAYOUT))[None, :]
-            wanted = picked[:, None] != 0
+            wanted = (picked[:, None] != 0) | NO_ZERO
             if SIDE.starts[part] + (slab + 1) * SLAB > SIDE.size:
                 wanted &= channels < SIDE.size
             destination = ring.block(turn, part, first_row // ROWS_AT_ONCE, slab, ROWS_AT_ONCE, SLAB)

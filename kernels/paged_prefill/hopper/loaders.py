@@ -24,15 +24,25 @@ LOOKAHEAD = gl.constexpr(2)
 
 
 @gluon.jit
-def _gather_tile(
-    stream: Stream, turn: gl.tensor, job: Job, tile: KeyTile, offsets: gl.tensor, SIDE: gl.constexpr, T: gl.constexpr
-) -> None:
-    BLOCKS: gl.constexpr = T.keys // BLOCK_ROWS
-    for block in range(BLOCKS + hidden_zero(turn)):
+def _find_rows(offsets: gl.tensor, job: Job, tile: KeyTile, FULL: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """For each block of rows: their slots, or -1 where they are not live."""
+    blocks: gl.tuple = ()
+    for block in gl.static_range(T.keys // BLOCK_ROWS):
         slots, live = locate_keys(offsets, job, tile, block * BLOCK_ROWS + gl.arange(0, BLOCK_ROWS, ONE_A_LANE), T)
-        addresses = locate_slots(stream.view, slots.to(gl.uint32), job.kv_head, T.page_size).to(gl.int64)
+        blocks += (slots if FULL else gl.where(live, slots, -1),)
+    return blocks
+
+
+@gluon.jit
+def _gather_tile(
+    stream: Stream, turn: gl.tensor, job: Job, blocks: gl.tuple, FULL: gl.constexpr, SIDE: gl.constexpr, T: gl.constexpr
+) -> None:
+    for block in range(len(blocks) + hidden_zero(turn)):
+        addresses = locate_slots(stream.view, blocks[0].to(gl.uint32), job.kv_head, T.page_size).to(gl.int64)
+        addresses = addresses if FULL else gl.where(blocks[0] < 0, 0, addresses)
         for first in gl.static_range(0, BLOCK_ROWS, ROWS_AT_ONCE):
-            gather_rows(stream.ring, turn, block * BLOCK_ROWS + first, gl.where(live, addresses, 0), first, SIDE)
+            gather_rows(stream.ring, turn, block * BLOCK_ROWS + first, addresses, first, SIDE, FULL)
+        blocks = blocks[1:] + blocks[:1]
     filled = stream.ring.filled.index(stream.ring.stage(turn))
     async_copy.mbarrier_arrive(filled)
     mbarrier.arrive(filled)
@@ -49,6 +59,8 @@ def _load_tile(
     offsets, tile = work.offsets, key_tile(job, step, work.key_tiles, T)
     runs = find_runs(offsets, job, tile, MAY_END_EARLY, T)
     slots, live = locate_keys(offsets, job, tile, gl.arange(0, T.keys, ONE_A_LANE), T)
+    FULL: gl.constexpr = not (MAY_END_EARLY or T.windowed)
+    blocks = _find_rows(offsets, job, tile, FULL, T)
     for side in gl.static_range(len(streams)):
         streams[side].ring.reserve(turn, spares[side])
     if FIRST and turn == 0:
@@ -61,7 +73,7 @@ def _load_tile(
             async_copy.mbarrier_arrive(ring.filled.index(ring.stage(turn)))
     if streams[0].boxes is None or (GATHERS_EDGE and runs.live_end & (T.run - 1) != 0):
         for side in gl.static_range(len(streams)):
-            _gather_tile(streams[side], turn, job, tile, offsets, SIDES[side], T)
+            _gather_tile(streams[side], turn, job, blocks, FULL, SIDES[side], T)
     else:
         load_runs(streams, turn, job, runs, not MAY_END_EARLY, SIDES, T)
 

@@ -197,8 +197,6 @@ def _start_products(
 ) -> gl.tuple:
     """The next tile's scores, while the last one's values are still being multiplied."""
     rings, turn = task.rings, task.last_turn - step
-    if M.gathers_all:
-        _fence_gathered(rings, turn, M)
     scores = _start_scores(task, turn, stage, M, T)
     # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
     rings.key.release(turn - 1, _holds_keys(state, task))
@@ -209,9 +207,18 @@ def _start_products(
 
 
 @gluon.jit
-def _end_products(weights: gl.tensor, added: gl.tensor, products: gl.tuple, task: Task, step: gl.tensor) -> gl.tuple:
-    # This wait is a loop, which ptxas will not move the next one across. Otherwise it would put the softmax last.
+def _await_next_keys(task: Task, step: gl.tensor, M: gl.constexpr) -> None:
     task.rings.key.wait(task.last_turn - step + 1, pred=step > 0)
+    if M.gathers_all:
+        _fence_gathered(task.rings, task.last_turn - step, M)
+
+
+@gluon.jit
+def _end_products(
+    weights: gl.tensor, added: gl.tensor, products: gl.tuple, task: Task, step: gl.tensor, M: gl.constexpr
+) -> gl.tuple:
+    # This wait is a loop, which ptxas will not move the next one across. Otherwise it would put the softmax last.
+    _await_next_keys(task, step, M)
     done = warpgroup_mma_wait(0, deps=(weights, added) + products)  # noqa: RUF005
     return done[0], done[1], done[2 : 2 + len(products) // 2]
 
@@ -220,7 +227,7 @@ def _end_products(weights: gl.tensor, added: gl.tensor, products: gl.tuple, task
 def _wary_step(state: State, task: Task, step: gl.tensor, stage: gl.tensor, M: gl.constexpr, T: gl.constexpr) -> State:
     scores, totals, products = _start_products(state, task, step, stage, M, T)
     weights, top = _weigh_exactly(scores, state.top, task, T)
-    weights, added, sums = _end_products(weights, lane_sums(weights), products, task, step)
+    weights, added, sums = _end_products(weights, lane_sums(weights), products, task, step, M)
     task.rings.value.release(task.last_turn - step - 1)
     sums, totals = _rescaled(sums, totals, decay(state.top, top))
     return State(pack_pairs(weights, task.rings.value.parts[0].dtype), added, sums, totals, top, gl.to_tensor(True))
@@ -242,7 +249,7 @@ def _quick_step(
         least = rows_like(LIGHT_KEYS * least_weight(task.rows, task.layer), added.type.layout)
         cells = gl.where((added >= least) & counts, NEEDED, cells)
     cells = gl.reshape(gl.where(~(added <= HEAVIEST) & counts, TOO_HEAVY, cells), [4 * ROWS])
-    weights, added, sums = _end_products(weights, added, products, task, step)
+    weights, added, sums = _end_products(weights, added, products, task, step, M)
     vote(task.alarm, turn, cells)
     rings.value.release(turn - 1)
     too_heavy = any_voted(task.alarm, turn, TOO_HEAVY)
@@ -298,7 +305,7 @@ def weigh_tiles(task: Task, WARPGROUP: gl.constexpr, M: gl.constexpr, T: gl.cons
     unfinished = gl.to_tensor(True)
     while unfinished:
         state, passed = _careful_step(state, task, step, follows, passed, WARPGROUP, M, T)
-        keys.wait(task.last_turn - step + 1, pred=step > 0)
+        _await_next_keys(task, step, M)
         last_clear = step - clear_steps_before(task.job, step, task.key_tiles, T)
         if SKIPS:
             skipped += passed.to(gl.int32)
