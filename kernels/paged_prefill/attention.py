@@ -1,19 +1,19 @@
 """Plan once a step, run once a layer."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
+from paged_prefill.arguments import Checks
 from paged_prefill.cache import KVCache
-from paged_prefill.checks import check_fp8, check_indices, check_vector, check_view
+from paged_prefill.checks import check_fp8, check_indices, check_vector
 from paged_prefill.core.layer import Layer
 from paged_prefill.core.merge import merge, merge_programs
 from paged_prefill.geometry import LARGEST_HEAD, Geometry, Limits
 from paged_prefill.launch import Launcher, variant_of
-from paged_prefill.mask import NO_RULES, PATTERNS, BitPattern, ItemPattern, Mask
+from paged_prefill.mask import NO_RULES, BitPattern, ItemPattern, Mask
 from paged_prefill.plan.planner import Planner
 from paged_prefill.plan.tables import Capacity, lay_out, plan_bytes, scratch_bytes
 from paged_prefill.portable import kernel as portable
@@ -21,7 +21,6 @@ from paged_prefill.scoring import Rope, SkipSoftmax, turns_of
 from paged_prefill.tiling import Tuning, choose_tiling
 
 NO_OVERRIDES = Tuning()
-FLOAT32 = (torch.float32,)
 
 
 class Launchers(NamedTuple):
@@ -72,6 +71,7 @@ class PagedAttention:
         """A running tally: KV tokens that the planned requests held, and how many of them sharing spared reading."""
         self.tables = lay_out(self.buffers, tiling, limits, capacity, scratch)
         self._planner = Planner(self.tables, tiling, limits, capacity, self.reads, mask)
+        self._checks = Checks(geometry, limits, mask, self.device)
         self._planned = False
         self._pattern: BitPattern | ItemPattern | None = None
         self._launchers: dict[tuple, Launchers] = {}
@@ -117,21 +117,9 @@ class PagedAttention:
         `prefix_lens` and `pattern` mean. A request's entry in `query_shifts` is added to the positions of its queries
         for RoPE and ALiBi, but not for the mask.
         """
-        check_indices("cu_seqlens_q", cu_seqlens_q, 1, torch.int32, self.device)
-        check_indices("seq_lens", seq_lens, 1, torch.int32, self.device)
-        check_indices("block_table", block_table, 2, torch.int32, self.device)
-        requests = seq_lens.shape[0]
-        if requests > self.limits.requests:
-            raise ValueError(f"the batch has {requests} requests, but limits.requests is {self.limits.requests}")
-        if cu_seqlens_q.shape[0] != requests + 1 or block_table.shape[0] != requests:
-            raise ValueError(
-                f"seq_lens has {requests} requests, so cu_seqlens_q needs {requests + 1} entries and block_table "
-                f"{requests} rows, not {cu_seqlens_q.shape[0]} and {block_table.shape[0]}"
-            )
-        if self.geometry.page_size is None and block_table.shape[1] != 1:
-            raise ValueError(f"without pages, block_table must have one column, not {block_table.shape[1]}")
-        self._check_rules(requests, causal, spans, prefix_lens)
-        self._check_pattern(requests, pattern)
+        requests = self._checks.batch(cu_seqlens_q, seq_lens, block_table)
+        self._checks.rules(requests, causal, spans, prefix_lens)
+        self._checks.pattern(requests, pattern)
         if query_shifts is not None:
             check_vector("query_shifts", query_shifts, requests, (torch.int32,), self.device)
         self._planner(cu_seqlens_q, seq_lens, block_table, causal, spans, prefix_lens, pattern, query_shifts)
@@ -160,12 +148,15 @@ class PagedAttention:
 
         A logit x becomes `soft_cap * tanh(x / soft_cap)`, and then loses its head's ALiBi slope times the key's
         distance behind the query, or times the square root of that. A head's sink is one more logit, whose value is
-        zero. With `output_scale`, the output is divided by it and saturated to float8_e4m3fn.
+        zero. With `output_scale`, the output is divided by it and saturated to float8_e4m3fn. `Rope` and
+        `SkipSoftmax` describe the last two options.
         """
         if alibi_sqrt and alibi_slopes is None:
             raise ValueError("alibi_sqrt needs alibi_slopes")
-        self._check_tensors(query, cache, output, lse, output_scale)
-        self._check_scoring(scale, soft_cap, alibi_slopes, sinks)
+        if not self._planned:
+            raise ValueError("call plan() before run()")
+        self._checks.tensors(query, cache, output, lse, output_scale)
+        self._checks.scoring(scale, soft_cap, alibi_slopes, sinks)
         slopes, root_slopes = (None, alibi_slopes) if alibi_sqrt else (alibi_slopes, None)
         cap = None if soft_cap is None else float(soft_cap)
         turns = rope and turns_of(rope, self.geometry.head_size, self.device)
@@ -184,6 +175,8 @@ class PagedAttention:
     def _make_launchers(self, layer: Layer) -> Launchers:
         if self.tiling.fp8_queries and layer.token_scales is not None:
             raise ValueError("fp8_queries needs scales for the whole cache or for each head, not for each token")
+        if layer.output_scale is not None:
+            check_fp8(torch.float8_e4m3fn)
         if layer.rope_turns is not None and (self.tiling.fp8_queries or self.mask.shard):
             raise ValueError("rope cannot be combined with fp8_queries or mask.shard")
         if layer.skip_factor and (self.tiling.batch_invariant or self.geometry.head_size == LARGEST_HEAD):
@@ -197,79 +190,3 @@ class PagedAttention:
 
         attention = prepare(plan.work, tiling, self.geometry, layer)
         return Launchers(*attention, Launcher(*merge_arguments, launch_pdl=True))
-
-    def _check_rules(
-        self, requests: int, causal: bool | torch.Tensor, spans: torch.Tensor | None, prefix_lens: torch.Tensor | None
-    ) -> None:
-        if isinstance(causal, torch.Tensor):
-            check_vector("causal", causal, requests, (torch.bool,), self.device)
-        elif not isinstance(causal, bool):
-            raise ValueError(f"causal must be a bool or a tensor of them, not {causal!r}")
-        if spans is not None:
-            if not self.mask.spans:
-                raise ValueError("spans needs mask.spans")
-            check_indices("spans", spans, 3, torch.int32, self.device)
-            if spans.shape[::2] != (requests, 2) or not spans.is_contiguous():
-                raise ValueError(f"spans must be contiguous, of shape [{requests}, n, 2], not {list(spans.shape)}")
-        if (prefix_lens is not None) != self.mask.open_prefix:
-            raise ValueError("prefix_lens and mask.open_prefix each need the other")
-        if prefix_lens is not None:
-            check_vector("prefix_lens", prefix_lens, requests, (torch.int32,), self.device)
-
-    def _check_pattern(self, requests: int, pattern: BitPattern | ItemPattern | None) -> None:
-        if not isinstance(pattern, expected := PATTERNS[self.mask.pattern]):
-            raise ValueError(
-                f"with mask.pattern {self.mask.pattern!r}, pattern must be {expected.__name__}, "
-                f"not {type(pattern).__name__}"
-            )
-        if isinstance(pattern, BitPattern):
-            check_indices("pattern.bits", pattern.bits, 1, torch.uint8, self.device)
-            check_vector("pattern.starts", pattern.starts, requests, (torch.int64,), self.device)
-            if (pattern.bits.data_ptr() | pattern.bits.shape[0]) % 4:
-                raise ValueError("pattern.bits must have an address and a length that are multiples of 4")
-        elif pattern:
-            check_vector("pattern.prefix_lens", pattern.prefix_lens, requests, (torch.int32,), self.device)
-            check_indices("pattern.places", pattern.places, 2, torch.int32, self.device)
-            if pattern.places.shape[0] != requests:
-                raise ValueError(f"pattern.places must have {requests} rows, not {pattern.places.shape[0]}")
-
-    def _check_tensors(
-        self, query: torch.Tensor, cache: KVCache, output: torch.Tensor, lse: torch.Tensor | None,
-        output_scale: torch.Tensor | None,
-    ) -> None:  # fmt: skip
-        geometry, device = self.geometry, self.device
-        if not self._planned:
-            raise ValueError("call plan() before run()")
-        output_dtype = geometry.dtype
-        if output_scale is not None:
-            check_vector("output_scale", output_scale, 1, FLOAT32, device)
-            check_fp8(output_dtype := torch.float8_e4m3fn)
-        if output.dtype != output_dtype and torch.float8_e4m3fn in (output.dtype, output_dtype):
-            raise ValueError("output_scale and an output in torch.float8_e4m3fn each need the other")
-        check_view("query", query, (geometry.query_heads, geometry.head_size), geometry.dtype, device)
-        check_view("output", output, (geometry.query_heads, geometry.value_size), output_dtype, device)
-        sizes = geometry.head_size, geometry.value_size
-        cache.check(geometry.kv_heads, geometry.page_size, sizes, geometry.cache_dtype, device)
-        tokens = query.shape[0]
-        if tokens > self.limits.tokens:
-            raise ValueError(f"query has {tokens} tokens, but limits.tokens is {self.limits.tokens}")
-        if output.shape[0] != tokens:
-            raise ValueError(f"output has {output.shape[0]} tokens, but query has {tokens}")
-        if lse is not None:
-            check_indices("lse", lse, 2, torch.float32, device)
-            if lse.shape != query.shape[:2] or not lse.is_contiguous():
-                raise ValueError(f"lse must be contiguous, of shape {list(query.shape[:2])}, not {list(lse.shape)}")
-
-    def _check_scoring(
-        self, scale: float, soft_cap: float | None, slopes: torch.Tensor | None, sinks: torch.Tensor | None
-    ) -> None:
-        if not 0 < scale < math.inf:
-            raise ValueError(f"scale must be positive and finite, not {scale}")
-        if soft_cap is not None and not 0 < soft_cap < math.inf:
-            raise ValueError(f"soft_cap must be positive and finite, or None, not {soft_cap}")
-        if slopes is not None:
-            check_vector("alibi_slopes", slopes, self.geometry.query_heads, FLOAT32, self.device)
-            if self.mask.shard:
-                raise ValueError("alibi_slopes cannot be combined with mask.shard")
-        if sinks is not None:
-            check_vector("sinks", sinks, self.geometry.query_heads, (torch.float32, self.geometry.dtype), self.device)

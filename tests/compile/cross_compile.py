@@ -17,7 +17,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from paged_prefill import Geometry, KVCache, Limits, Mask, PagedAttention, Tuning, write_cache
+from paged_prefill import (
+    BitPattern,
+    Geometry,
+    KVCache,
+    Limits,
+    Mask,
+    PagedAttention,
+    Rope,
+    SkipSoftmax,
+    Tuning,
+    write_cache,
+)
 from paged_prefill.launch import Launcher
 
 
@@ -81,9 +92,11 @@ def _compile(target, kernel, variant, calls):
         cache = cache._replace(key_scales=scalar, value_scales=scalar)
     lse, lengths = blank(5, heads, dtype=torch.float32), blank(3, dtype=torch.int32)
     extras = chosen(lse=lse, soft_cap=30.0, alibi_slopes=per_head, alibi_sqrt=True, sinks=per_head, output_scale=scalar)
+    extras |= chosen(rope=Rope(), skip_softmax=SkipSoftmax(1.0, blank(2, dtype=torch.int64)))
+    pattern = mask.pattern and BitPattern(blank(8, dtype=torch.uint8), blank(3, dtype=torch.int64))
     metadata = blank(4, dtype=torch.int32), lengths, blank(3, 2, dtype=torch.int32)
     actions = {
-        "plan": lambda: attention.plan(*metadata, prefix_lens=lengths if mask.open_prefix else None),
+        "plan": lambda: attention.plan(*metadata, prefix_lens=lengths if mask.open_prefix else None, pattern=pattern),
         "write": lambda: write_cache(key, value, cache, blank(5, dtype=torch.int64)),
         "run": lambda: attention.run(query, cache, output, 0.1, **extras),
     }

@@ -20,15 +20,24 @@ VARIANTS = {
     "512": Variant(Geometry(8, 2, 512, 64, BF16)),
     "256-fp8": Variant(Geometry(8, 4, 256, 64, BF16, cache_dtype=E4M3)),
     "128-int8": Variant(Geometry(32, 8, 128, 64, BF16, cache_dtype=torch.int8), Mask(), ("token_scales",)),
+    "128-rope": Variant(Geometry(32, 8, 128, 16, BF16), Mask(), ("rope",)),
+    "128-bits": Variant(Geometry(32, 8, 128, 16, FP16), Mask(pattern="bits")),
+    "128-skipping": Variant(Geometry(32, 8, 128, 64, BF16), Mask(), ("skip_softmax",)),
 }
+GATHERING = {"96-invariant-lse", "128-page1", "128-int8", "128-bits"}
 
 
 @pytest.fixture(
     scope="module",
     params=[pytest.param(name, marks=pytest.mark.xdist_group(f"compile-{name}")) for name in VARIANTS],
 )
-def compiled(request):
-    return compile_for("sm_90", "hopper", VARIANTS[request.param], ["run"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(name):
+    return compile_for("sm_90", "hopper", VARIANTS[name], ["run"])
 
 
 @pytest.fixture(scope="module")
@@ -50,16 +59,17 @@ def hot_loops(code):
     return [[code[at] for at in sorted(loop)] for loop in loops if not any(other < loop for other in loops)]
 
 
-def test_fits_shared_memory(compiled):
-    assert len(compiled) == 2
-    for name, kernel in compiled.items():
-        assert kernel["shared_bytes"] <= CHIPS["sm_90"].shared_bytes, name
+def test_fits_shared_memory(name, compiled):
+    assert set(compiled) == {"hopper_gathering_attention" if name in GATHERING else "hopper_attention", "merge"}
+    for kernel in compiled.values():
+        assert kernel["shared_bytes"] <= CHIPS["sm_90"].shared_bytes
 
 
-def test_matrix_instructions_are_not_serialised(code):
-    """A product is a chain of at least two instructions, and only the last should signal its end (gsb0)."""
+def test_matrix_instructions_are_not_serialised(name, code):
+    """A product is a chain of instructions, and only the last should signal its end (gsb0)."""
+    shortest_chain = 2 if name == "512" else 4  # Its tiles have 32 keys, and an instruction takes 16.
     signals = ["gsb0" in text for text in code.values() if "GMMA" in text]
-    assert 0 < 2 * sum(signals) <= len(signals)
+    assert 0 < shortest_chain * sum(signals) <= len(signals)
 
 
 def test_the_hot_loop_does_not_spill(code):

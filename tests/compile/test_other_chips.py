@@ -24,6 +24,14 @@ def test_every_kernel_compiles_and_fits(chip):
     assert_all_fit(compile_for(chip, "portable", variant, ["plan", "write", "run"]), PLANNER | LAYER, chip)
 
 
+@pytest.mark.parametrize("chip", ["sm_80", "gfx942"])
+def test_patterns_rope_and_skipping_compile(chip):
+    variant = Variant(Geometry(8, 4, 128, 5, torch.float16), Mask(pattern="bits"), ("rope", "skip_softmax"))
+    assert_all_fit(
+        compile_for(chip, "portable", variant, ["plan", "write", "run"]), {*PLANNER, *LAYER, "list_key_tiles"}, chip
+    )
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_the_largest_heads_fit(chip):
     variant = Variant(Geometry(8, 4, 512, 48, torch.float16), Mask(), ("alibi_slopes", "alibi_sqrt"))

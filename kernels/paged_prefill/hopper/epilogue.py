@@ -7,8 +7,9 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from paged_prefill.core.precision import narrowed
 from paged_prefill.core.results import conclude, locate_partials
 from paged_prefill.core.views import ALIGNMENT, HeadsView, locate_rows
-from paged_prefill.hopper.mainloop import State, Task, start_values
+from paged_prefill.hopper.products import start_values
 from paged_prefill.hopper.registers import rows_like, scale_rows, sector_layout
+from paged_prefill.hopper.task import State, Task
 from paged_prefill.plan.tables import Partials
 
 
