@@ -1,4 +1,4 @@
-"""Turns the files that `bench kernels --json` writes into the tables and the chart of performance.md.
+"""Turns the `--json` files of `bench kernels` and `bench flashinfer` into the tables and the chart of performance.md.
 
     python -m docs.report results.json --chart docs/speedup.svg
 
@@ -15,11 +15,20 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from vllm_paged_prefill_plugin.cli.bench.options import fail
-from vllm_paged_prefill_plugin.cli.bench.results import STOCK_PEERS, Result, Run
-from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, summary
+from vllm_paged_prefill_plugin.cli.bench.results import STOCK_PEERS, WRAPPER_SUITE, Result, Run
+from vllm_paged_prefill_plugin.cli.bench.tables import (
+    CaseTable,
+    brief_table,
+    dense_costs,
+    host_table,
+    sparse_costs,
+    summary,
+    wrapper_costs,
+)
 
 # Their cases differ in which peers apply, so a column for each peer would be mostly empty.
 BRIEF_SUITES = ("features", "fp8")
+COSTS = {"sparse": sparse_costs, WRAPPER_SUITE: wrapper_costs}
 
 # Mid-tones on a transparent ground, legible on both white and near-black pages.
 INK = "#768390"
@@ -44,11 +53,14 @@ def main(
 
     for title, results in sections.items():
         contenders = list(dict.fromkeys(name for result in results for name in result.contenders))
-        if title.split()[0] in BRIEF_SUITES:
+        suite = title.split()[0]
+        if suite in BRIEF_SUITES:
             contenders, cases = list({*contenders, *STOCK_PEERS} - {"fa3", "cascade"}), brief_table(results)
         else:
-            table = CaseTable((result.case for result in results), contenders)
+            table = CaseTable((result.case for result in results), contenders, costs=COSTS.get(suite, dense_costs))
             cases = "\n".join([table.header(), *map(table.row, results)])
+        if suite == WRAPPER_SUITE:
+            cases += f"\n\n{host_table(results, contenders)}"
         heading = f"### {title[0].upper()}{title[1:]}"
         print(heading, summary(results, contenders), f"{cases}\n", sep="\n\n")
     if chart:
@@ -60,7 +72,7 @@ def read(file: Path) -> Run:
     try:
         return TypeAdapter(Run).validate_json(file.read_bytes())
     except ValidationError:
-        fail(f"{file} was not written by `bench kernels --json`")
+        fail(f"{file} was not written by `bench kernels --json` or `bench flashinfer --json`")
 
 
 def draw(results: list[Result], title: str, path: Path) -> None:

@@ -32,9 +32,9 @@ def test_the_fp8_suite_is_the_unmixed_serving_cases_on_an_e4m3_cache():
     assert all(case.cache == "fp8_e4m3" and replace(case, cache=None) == serving[case.name] for case in fp8)
 
 
-def test_the_features_suite_has_every_feature_and_two_cases_in_each_family():
+def test_the_features_suite_has_every_dense_feature_and_two_cases_in_each_family():
     cases = load_cases("features")
-    required = {"name", "heads", "requests", "shared", "spread"}
+    required = {"name", "heads", "requests", "shared", "spread", "top_k", "picks"}
     assert set().union(*(case.features for case in cases)) == {field.name for field in fields(Case)} - required
     assert min(Counter(case.name.split("/")[0] for case in cases).values()) >= 2
 
@@ -61,6 +61,9 @@ def test_a_file_from_a_windows_editor_loads(case_file):
         ([GOOD | {"spans": [[4, 9], [9, 20]]}], "spans must be in order and apart"),
         ([GOOD | {"kind": "encoder", "shared": []}], "must equal its KV length"),
         ([GOOD | {"shard": [2, 2, 1], "shared": []}], "rank < ranks"),
+        ([GOOD | {"top_k": 4, "window": 8, "shared": []}], "top_k cannot be combined with window"),
+        ([GOOD | {"top_k": 4, "heads": [8, 2, 96], "shared": []}], "top_k needs a head size of 64 or 128"),
+        ([GOOD | {"picks": "correlated"}], "picks needs top_k"),
         ([GOOD | {"heads": [8, 2]}], "cases.0.heads.2: Field required"),
         ([GOOD | {"heads": [8, 2, "64"]}], "cases.0.heads.2: .*integer"),
         ([GOOD | {"heads": [8, 3, 64]}], "multiple of the KV heads"),

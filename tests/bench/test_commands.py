@@ -7,6 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from vllm_paged_prefill_plugin.cli.bench import app, contenders
+from vllm_paged_prefill_plugin.cli.bench.measure import Trial
+from vllm_paged_prefill_plugin.cli.bench.results import Result, Timing
 
 
 def bench(*arguments):
@@ -23,6 +25,11 @@ def bench(*arguments):
         (["kernels", "--cases", "features", "--page-size", "48"], "chunk (8192) must be a multiple"),
         (["kernels", "--contenders", "ours,fa9"], "unknown contender 'fa9'"),
         (["kernels"], "needs a GPU"),
+        (["kernels", "--cases", "sparse", "--contenders", "fa3"], "choose from ours, m3-token"),
+        (["flashinfer", "--only", "absent"], "matches nothing"),
+        (["flashinfer", "--page-size", "0"], "page_size must be positive"),
+        (["flashinfer", "--contenders", "fa4"], "unknown contender 'fa4'"),
+        (["flashinfer"], "bench flashinfer needs a GPU"),
         (["engine", "--only", "absent"], "matches nothing"),
         (["engine", "--engine-args", "{"], "not JSON"),
         (["engine", "--engine-args", "[]"], "a JSON object"),
@@ -46,12 +53,52 @@ def test_naming_a_peer_that_cannot_run_is_an_error(monkeypatch):
     assert outcome.output == "error: fa3 cannot run: it does not support this GPU (compute capability 8.0)\n"
 
 
+def test_dense_and_sparse_cases_of_one_file_each_get_their_own_contenders(monkeypatch, tmp_path):
+    def run(trial, chosen):
+        timings = {name: Timing(10, 1, 0) for name in chosen}
+        return Result(trial.case.name, trial.page_size, trial.layout, 1, timings)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
+    monkeypatch.setattr(contenders, "why_unavailable", lambda name: None)
+    monkeypatch.setattr(Trial, "run", run)
+    case = {"heads": [16, 1, 128], "requests": [[1, 8, 999]]}
+    cases, results = tmp_path / "cases.json", tmp_path / "results.json"
+    cases.write_text(json.dumps({"cases": [case | {"name": "a/sparse", "top_k": 2}, case | {"name": "a/dense"}]}))
+
+    sizes = "--page-size", 16, "--page-size", 64
+    outcome = bench("kernels", "--cases", cases, "--contenders", "fa3,m3-token", *sizes, "--json", results)
+
+    assert outcome.exit_code == 0
+    [found] = json.loads(results.read_text())["suites"].values()
+    assert [(x["case"], x["page_size"], *x["timings"]) for x in found] == [
+        ("a/dense", 16, "fa3"),
+        ("a/dense", 64, "fa3"),
+        ("a/sparse", 128, "m3-token"),
+    ]
+
+
 def test_help_loads_neither_pytorch_nor_vllm():
     command = [sys.executable, "-X", "importtime", "-m", "vllm_paged_prefill_plugin.cli.bench", "kernels", "--help"]
     imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
     assert "typer" in modules
     assert not modules & {"torch", "vllm"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("arguments", "figure"),
+    [
+        (["kernels", "--cases", "sparse", "--only", "decode/16x32k"], "scratch_mib"),
+        (["flashinfer", "--only", "plain/decode-4x2k"], "plan_done_us"),
+    ],
+)
+def test_a_case_is_measured_and_saved(tmp_path, arguments, figure):
+    path = tmp_path / "results.json"
+    assert bench(*arguments, "--contenders", "ours", "--json", path).exit_code == 0
+    [[result]] = json.loads(path.read_text())["suites"].values()
+    assert result["timings"]["ours"][figure] is not None
 
 
 def writes_zeros(batch):

@@ -41,6 +41,11 @@ def parse(table):
     return {row[0]: dict(zip(headings[1:], row[1:], strict=True)) for row in rows}
 
 
+def report(path):
+    command = [sys.executable, "-m", "docs.report", path]
+    return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+
+
 def test_only_right_answers_from_stock_peers_set_the_bar():
     table = CaseTable((r.case for r in RESULTS), CONTENDERS)
     rows = parse("\n".join([table.header(), *map(table.row, RESULTS)]))
@@ -90,12 +95,39 @@ def test_the_report_script_rebuilds_the_tables_from_a_results_file(tmp_path):
     save(
         Run("a GPU", {}, H100, {"serving": RESULTS, "features": RESULTS, "fp8": FP8_RESULTS}), tmp_path / "results.json"
     )
-    command = [sys.executable, "-m", "docs.report", tmp_path / "results.json"]
-    printed = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
+    printed = report(tmp_path / "results.json")
     assert family_table(RESULTS, CONTENDERS) in printed
     assert brief_table(RESULTS) in printed
     assert summary(FP8_RESULTS, ["ours-fp8", "fa4"]) in printed
     assert brief_table(FP8_RESULTS) in printed
+
+
+def test_the_report_script_shows_scratch_skipping_and_the_hosts_times(tmp_path):
+    sparse = {
+        "ours": Timing(100, 40, 2e-3, scratch_mib=300),
+        "m3-token": Timing(400, 40, 2e-3, scratch_mib=0),
+        "m3-tiled": Timing(900, 40, 2e-3, scratch_mib=7),
+        "msa": Timing(50, 40, 2e-3),
+    }
+    wrappers = {
+        "ours": Timing(100, 41, 2e-4, plan_host_us=150, plan_done_us=170, skipped=0.7),
+        "ours-base": Timing(130, 40, 2e-4),
+        "fa3": Timing(200, 22, 2e-4, plan_host_us=300, plan_done_us=310),
+    }
+    suites = {"sparse": sparse, "flashinfer": wrappers}
+    results = {name: [Result(f"{name}/a", 16, "LBNHC", 50, timings)] for name, timings in suites.items()}
+    save(Run("a GPU", {}, H100, results), tmp_path / "results.json")
+
+    paragraphs = report(tmp_path / "results.json").strip().split("\n\n")
+    kernels, runs, hosts = (next(iter(parse(text).values())) for text in paragraphs if text.startswith("| case"))
+    assert [kernels[x] for x in ("vs stock", "vs msa", "scratch MiB", "stock scratch")] == [
+        "4.00",
+        "0.50",
+        "300.0",
+        "0.0",
+    ]
+    assert [runs[x] for x in ("vs stock", "vs base", "skipped")] == ["2.00", "1.30", "70%"]
+    assert list(hosts.values()) == ["150", "300", "170", "310", "41", "22"]
 
 
 def test_the_engine_table_takes_medians_and_shows_the_range_of_the_speedup():

@@ -2,10 +2,11 @@
 
 import typer
 
-from . import engine, kernels
+from . import engine, kernels, wrappers
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("kernels")(kernels.command)
+app.command("flashinfer")(wrappers.command)
 app.command("engine")(engine.command)
 
 

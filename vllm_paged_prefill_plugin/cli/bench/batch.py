@@ -14,7 +14,7 @@ from .step import Step
 
 # A graph should run for long enough to dwarf its own launch.
 GRAPH_US = 500
-MIN_LAYERS, MAX_LAYERS = 4, 32
+MAX_LAYERS = 32
 SAMPLES = 4
 # Unit normal data divided by a scale in this range fits every 8-bit type.
 SCALE_RANGE = (1 / 24, 1 / 12)
@@ -41,6 +41,8 @@ class Layer:
 class Batch(Step):
     """Random data in the shapes of `case`. `layers` defaults to enough for steady timing."""
 
+    MIN_LAYERS = 4
+
     def __init__(
         self,
         case: Case,
@@ -64,7 +66,7 @@ class Batch(Step):
         self.output_scale = torch.full((1,), OUTPUT_SCALE, device=self.device) if case.fp8_output else None
 
         if layers is None:  # A power of two, since interleaving a multiple of 5 layers slows every kernel on an H100.
-            layers = min(max(2 ** round(math.log2(GRAPH_US / self.floor_us())), MIN_LAYERS), MAX_LAYERS)
+            layers = min(max(2 ** round(math.log2(GRAPH_US / self.floor_us())), self.MIN_LAYERS), MAX_LAYERS)
         cell_bytes = KVCache.cell_bytes(self.head_size, self.value_size, self.cache_dtype, case.scales == "token")
         self.layers = [self._layer(packed) for packed in self.empty_pool(layers, cell_bytes)]
 
@@ -76,6 +78,15 @@ class Batch(Step):
         sizes = {"L": layers, "B": int(self.pages.max()) + 1, "H": self.kv_heads, "N": self.page_size, "C": cell_bytes}
         pool = torch.empty([sizes[axis] for axis in self.layout], dtype=torch.uint8, device=self.device)
         return pool.permute(*map(self.layout.index, "LBHNC"))
+
+    def page_lists(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The pages as FlashInfer takes them: where each request's begin, all of them, and each last one's length."""
+        counts = -(-self.kv_lens // self.page_size)
+        return (
+            self.to_device(np.concatenate([[0], counts.cumsum()])),
+            self.to_device(self.pages[np.arange(self.pages.shape[1]) < counts[:, None]]),
+            self.to_device((self.kv_lens - 1) % self.page_size + 1),
+        )
 
     def poison_outputs(self) -> None:
         for layer in self.layers:
@@ -105,28 +116,36 @@ class Batch(Step):
             positions = length - new + picks
             pages, count = self.block_table[request], self.held(length - new if context_only else length)
             rows.append(int(self.starts[request]) + picks)
-            output, _ = reference.attention(
-                layer.query[rows[-1]],
-                reference.gather(layer.cache.keys, pages, count, layer.cache.key_scales),
-                reference.gather(layer.cache.values, pages, count, layer.cache.value_scales),
-                self.scale,
-                positions,
-                visible=self.visibility(request, positions)[:, :count],
-                soft_cap=self.case.soft_cap,
-                alibi_slopes=self.alibi_slopes,
-                alibi_sqrt=self.case.alibi == "sqrt",
-                sinks=self.sinks,
-            )
-            outputs.append(output)
+            keys = reference.gather(layer.cache.keys, pages, count, layer.cache.key_scales)
+            values = reference.gather(layer.cache.values, pages, count, layer.cache.value_scales)
+            outputs.append(self._attend(request, positions, layer.query[rows[-1]], keys, values))
         return torch.cat(rows), torch.cat(outputs)
 
-    def _layer(self, packed: Tensor) -> Layer:
+    def _attend(self, request: int, positions: Tensor, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """The right output for the request's rows at `positions`."""
+        output, _ = reference.attention(
+            query,
+            keys,
+            values,
+            self.scale,
+            positions,
+            visible=self.visibility(request, positions)[:, : len(keys)],
+            soft_cap=self.case.soft_cap,
+            alibi_slopes=self.alibi_slopes,
+            alibi_sqrt=self.case.alibi == "sqrt",
+            sinks=self.sinks,
+        )
+        return output
+
+    def _views(self, packed: Tensor) -> KVCache:
         if self.case.kind == "encoder":  # All keys of a token, then all values, as a fused projection leaves them.
             sizes = [self.kv_heads * self.head_size, self.kv_heads * self.value_size]
             keys, values = packed.view(self.dtype).flatten(1).split(sizes, dim=1)
-            cache = KVCache(*(part.unflatten(1, (self.kv_heads, 1, -1)) for part in (keys, values)))
-        else:
-            cache = KVCache.from_packed(packed, self.geometry, token_scales=self.case.scales == "token")
+            return KVCache(*(part.unflatten(1, (self.kv_heads, 1, -1)) for part in (keys, values)))
+        return KVCache.from_packed(packed, self.geometry, token_scales=self.case.scales == "token")
+
+    def _layer(self, packed: Tensor) -> Layer:
+        cache = self._views(packed)
         if self.case.cache and self.case.scales != "token":
             count = self.kv_heads if self.case.scales == "head" else 1
             key_scales, value_scales = (torch.empty(count, device=self.device) for _ in range(2))

@@ -9,13 +9,15 @@ from enum import StrEnum
 from importlib.resources import files
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-SUITES = ("serving", "held-out", "features", "fp8")
+SUITES = ("serving", "held-out", "features", "fp8", "sparse")
 FP8_FAMILIES = ("prefill", "extend", "decode")
+SPARSE_BLOCK = 128
+SPARSE_FEATURES = {"top_k", "picks", "cache"}
 
 # Which of a case's fields and kinds go together.
-NEEDS = {"scales": "cache", "open_prefix": "window", "window_limits_spans": "spans"}
+NEEDS = {"scales": "cache", "open_prefix": "window", "window_limits_spans": "spans", "picks": "top_k"}
 EXCLUDES = {
     "encoder": {"cache", "page_size", "shard"},
     "cross": {"window", "alibi", "shard"},
@@ -60,6 +62,8 @@ class Case:
         page_size: overrides the command's, as a hybrid model does.
         scales: an 8-bit cache has one for the "tensor", for each "head", or for each "token" and head.
         shard: the rank, the ranks and the interleave of context parallelism. The query heads are those of all ranks.
+        top_k: each token and KV head attends to this many blocks of 128 keys, its own among them. A block is a page.
+        picks: whether neighbouring tokens choose their blocks alike.
     """
 
     name: str
@@ -83,6 +87,8 @@ class Case:
     fp8_output: bool = False
     batch_invariant: bool = False
     shard: tuple[int, int, int] | None = None
+    top_k: int | None = None
+    picks: Literal["independent", "correlated"] = "independent"
 
     def __post_init__(self) -> None:
         if min(self.heads) < 1 or self.heads[0] % self.heads[1]:
@@ -103,7 +109,7 @@ class Case:
         self._check_features()
 
     def _check_features(self) -> None:
-        for name in "window", "chunk", "open_prefix", "soft_cap", "value_size", "page_size":
+        for name in "window", "chunk", "open_prefix", "soft_cap", "value_size", "page_size", "top_k":
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive and finite")
         present = self.features | {self.kind} | ({"shared"} if self.shared else set())
@@ -113,6 +119,10 @@ class Case:
         for feature, excluded in EXCLUDES.items():
             if feature in present and (clash := present & excluded):
                 raise ValueError(f"{feature} cannot be combined with {min(clash)}")
+        if self.top_k and (clash := present - SPARSE_FEATURES - {"causal"}):
+            raise ValueError(f"top_k cannot be combined with {min(clash)}")
+        if self.top_k and (self.heads[2] not in (64, 128) or self.cache == "int8"):
+            raise ValueError("top_k needs a head size of 64 or 128, and a 16-bit or fp8 cache")
         if self.window_limits_spans and not self.window:
             raise ValueError("window_limits_spans needs window")
         if self.kind == "encoder" and self.query_lens != self.kv_lens:
@@ -146,6 +156,31 @@ class Case:
 
 
 @dataclass(frozen=True)
+class WrapperCase(Case):
+    """One batch for FlashInfer's wrappers, in float16.
+
+    Attributes:
+        ragged: keys and values lie in consecutive rows, and go to the wrapper that takes no pages.
+        host_indptr: the index arrays but the list of pages are on the host, as an engine's scheduler leaves them.
+        custom_mask: a boolean matrix for each request. It is "causal", causal within "documents" of `piece` tokens,
+            or "random": each row sees half of all keys.
+        item_prefix: multi-item scoring, with this many tokens before items of `piece` tokens, a delimiter included.
+        rope: the kernel rotates queries and keys.
+        heavy_tiles: turns skip-softmax on. Only this share of the key tiles, and a row's own, hold weight.
+        base_page_size: ours also runs on a copy of the cache with pages of this size.
+    """
+
+    ragged: bool = False
+    host_indptr: bool = False
+    custom_mask: Literal["causal", "documents", "random"] | None = None
+    item_prefix: int | None = None
+    piece: int = 256
+    rope: bool = False
+    heavy_tiles: float | None = None
+    base_page_size: int | None = None
+
+
+@dataclass(frozen=True)
 class CaseFile:
     __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
 
@@ -160,13 +195,17 @@ class CaseFile:
             raise ValueError(f"{count} cases are named {name!r}")
 
 
+def shipped(suite: str) -> list[dict[str, Any]]:
+    """The fields of each case in one of the package's own files."""
+    return json.loads(files(__package__).joinpath(f"{suite}.json").read_bytes())["cases"]
+
+
 def load_cases(source: str) -> list[Case]:
     """The cases of a shipped suite, or of the JSON file at that path. Raises a one-line ValueError."""
     if source == "fp8":
         return [replace(case, cache="fp8_e4m3") for case in load_cases("serving") if case.name.startswith(FP8_FAMILIES)]
     if source in SUITES:
-        suite = files(__package__).joinpath(f"{source}.json")
-        return [Case(**entry) for entry in json.loads(suite.read_bytes())["cases"]]
+        return [Case(**entry) for entry in shipped(source)]
 
     # Imported here so that the shipped suites run with nothing but the kernels' own dependencies.
     from pydantic import TypeAdapter, ValidationError

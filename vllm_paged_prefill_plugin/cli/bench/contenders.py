@@ -4,7 +4,6 @@ from collections.abc import Collection
 from functools import cache, partial
 from importlib.util import find_spec
 
-import numpy as np
 import torch
 import triton
 from torch import Tensor
@@ -83,13 +82,10 @@ def flashinfer(batch: Batch, head_sizes: Collection[int] = FLASHINFER_HEAD_SIZES
         return []
     from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-    wrapper = BatchPrefillWithPagedKVCacheWrapper(_flashinfer_workspace(batch.device), "NHD", backend="fa2")
-    page_counts = -(-batch.kv_lens // batch.page_size)
+    wrapper = BatchPrefillWithPagedKVCacheWrapper(flashinfer_workspace(batch.device), "NHD", backend="fa2")
     wrapper.plan(
-        qo_indptr=batch.cu_seqlens_q,
-        paged_kv_indptr=batch.to_device(np.concatenate([[0], page_counts.cumsum()])),
-        paged_kv_indices=batch.to_device(batch.pages[np.arange(batch.pages.shape[1]) < page_counts[:, None]]),
-        paged_kv_last_page_len=batch.to_device((batch.kv_lens - 1) % batch.page_size + 1),
+        batch.cu_seqlens_q,
+        *batch.page_lists(),
         num_qo_heads=batch.query_heads,
         num_kv_heads=batch.kv_heads,
         head_dim_qk=batch.head_size,
@@ -112,7 +108,7 @@ def flashinfer(batch: Batch, head_sizes: Collection[int] = FLASHINFER_HEAD_SIZES
 
 
 @cache
-def _flashinfer_workspace(device: torch.device) -> Tensor:
+def flashinfer_workspace(device: torch.device) -> Tensor:
     return torch.zeros(FLASHINFER_WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
@@ -137,6 +133,9 @@ _NEEDS = {
     "flashinfer": (["flashinfer"], [8, 9, 10, 11, 12]),
 }
 _NEEDS["cascade"] = _NEEDS["fa3"]
+_NEEDS["m3-token"] = _NEEDS["m3-decode"] = _NEEDS["triton"]
+_NEEDS["m3-tiled"] = (["cutlass", "quack", "vllm.v1"], [9])
+_NEEDS["msa"] = (["cutlass", "flashinfer"], [9])
 
 
 def why_unavailable(name: str) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,13 +21,17 @@ QUERY_SCALE = 1 / 20
 class Launch:
     """One way to run a batch: a call for each layer, ready to go, and the planning call if that is to be timed."""
 
-    layers: Sequence[Callable[[], object]]
+    layers: Sequence[Callable[..., object]]
     plan: Callable[[], object] | None = None
     notes: Sequence[str] = ()
     fp8_arithmetic: bool = False
     """Queries, and in a peer probabilities too, are rounded to e4m3 by design."""
     context_only: bool = False
     """The output leaves out the keys of the new tokens."""
+    eager_plan: Callable[[], object] | None = None
+    """A planning call that no graph can capture, and so is timed by the host's clock."""
+    skipped: float | None = None
+    """The share of its key tiles that skip-softmax left out."""
 
     def error_limit(self, batch: Batch) -> float:
         """Independent roundings add in quadrature. The query's reaches the weights in proportion to the scores."""
@@ -34,8 +39,8 @@ class Launch:
         return TOLERANCE + E4M3_ROUNDING * math.hypot(*gains)
 
 
-# The fastest launch counts. No launch at all means that the contender does not apply to the batch.
-Contender = Callable[[Batch], list[Launch]]
+# Takes the kind of `Batch` that its cases make. The fastest launch counts, and none means that it does not apply.
+Contender = Callable[[Any], list[Launch]]
 
 FP8_QUERY_NOTE = "fp8 query, its quantisation not timed"
 

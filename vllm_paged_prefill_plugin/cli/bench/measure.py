@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from .batch import Batch
-from .cases import Case, Layout
+from .cases import Case, Layout, WrapperCase
 from .launch import Contender, Launch
 from .results import Peaks, Result, Timing
+from .sparse_batch import SparseBatch
+from .wrapper_batch import WrapperBatch
 
 MIN_TURNS, MAX_TURNS = 5, 25
 HOST_CALLS = 15
@@ -67,11 +69,34 @@ class Graph:
         return 1e6 * median(spans)
 
 
+def eager_us(call: Callable[[], object]) -> tuple[float, float]:
+    """The time until a call on an idle GPU returns, and until the GPU has done its work too."""
+    returned, done = [], []
+    torch.cuda.synchronize()
+    for _ in range(HOST_CALLS):
+        start = time.perf_counter()
+        call()
+        returned.append(time.perf_counter() - start)
+        torch.cuda.synchronize()
+        done.append(time.perf_counter() - start)
+    return 1e6 * median(returned), 1e6 * median(done)
+
+
+def scratch_mib(call: Callable[[], object]) -> float:
+    """The most memory that a call allocates at once."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 class Entry:
     """A launch captured and checked. The check reads what the graph wrote, since the graph is what gets timed."""
 
     def __init__(self, batch: Batch, launch: Launch) -> None:
-        self.note, self.limit = "; ".join(launch.notes), launch.error_limit(batch)
+        self.launch, self.limit = launch, launch.error_limit(batch)
+        # Dense contenders are given their scratch beforehand.
+        self.scratch_mib = scratch_mib(launch.layers[0]) if batch.case.top_k else None
         self.plan = Graph([launch.plan] * PLANS_PER_GRAPH) if launch.plan else None
         self.layers = Graph(launch.layers)
         batch.poison_outputs()
@@ -86,7 +111,13 @@ class Entry:
     def timing(self) -> Timing:
         plan_us, plan_host_us = (self.plan.gpu_us(), self.plan.host_us()) if self.plan else (None, None)
         us, host_us = self.layers.gpu_us(), self.layers.host_us()
-        return Timing(us, host_us, self.error, self.note, plan_us, plan_host_us, self.limit)
+        plan_done_us = None
+        if self.launch.eager_plan:  # Last, since planning again may free what the graph reads.
+            plan_host_us, plan_done_us = eager_us(self.launch.eager_plan)
+        return Timing(
+            us, host_us, self.error, "; ".join(self.launch.notes), plan_us, plan_host_us, self.limit,
+            plan_done_us, self.launch.skipped, self.scratch_mib,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -106,7 +137,7 @@ class Trial:
         `announce` hears a contender's name before any of its kernels run, so that a fault can be laid at its door.
         """
         try:
-            batch = Batch(self.case, self.page_size, self.layout, layers=self.layers)
+            batch = self._batch()
         except torch.OutOfMemoryError as error:
             raise MemoryError("it does not fit in the GPU's free memory") from error
 
@@ -135,6 +166,11 @@ class Trial:
             timings[name].append(entry.timing())
         best = {name: min(group, key=lambda t: (not t.correct, t.us)) for name, group in timings.items() if group}
         return Result(self.case.name, self.page_size, self.layout, batch.floor_us(self.peaks), best, crashes)
+
+    def _batch(self) -> Batch:
+        if isinstance(self.case, WrapperCase):
+            return WrapperBatch(self.case, self.page_size, layers=self.layers)
+        return (SparseBatch if self.case.top_k else Batch)(self.case, self.page_size, self.layout, layers=self.layers)
 
 
 @cache

@@ -9,6 +9,10 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+Layers = Annotated[int | None, typer.Option(min=1, help="Layers in the cache.", show_default="a power of two up to 32")]
+Seconds = Annotated[float, typer.Option(min=0, help="Time to spend on a case's timed turns.")]
+Tflops = Annotated[float, typer.Option(min=1, help="The GPU's 16-bit rate, for the floor.")]
+TerabytesPerS = Annotated[float, typer.Option(min=0.01, help="The GPU's memory bandwidth, for the floor.")]
 Only = Annotated[str, typer.Option(metavar="REGEX", help="Run only what has a name that this matches.")]
 JsonPath = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the results here, afresh as each one arrives.")

@@ -1,9 +1,11 @@
-"""What `bench kernels` finds, as plain records that need no GPU to read."""
+"""What `bench kernels` and `bench flashinfer` find, as plain records that need no GPU to read."""
 
 from dataclasses import dataclass, field
 
-STOCK_PEERS = ("fa2", "fa3", "fa4", "triton", "flashinfer")
+STOCK_PEERS = ("fa2", "fa3", "fa4", "triton", "flashinfer", "m3-token", "m3-tiled", "m3-decode")
 OURS_FP8 = "ours-fp8"
+OURS_BASE = "ours-base"
+WRAPPER_SUITE = "flashinfer"
 
 # Rounding the probabilities and the output to bf16 costs about 2.5e-3. Losing 64 keys of 100,000 costs 2.5e-2.
 TOLERANCE = 1e-2
@@ -33,6 +35,9 @@ class Timing:
     plan_us: float | None = None
     plan_host_us: float | None = None
     error_limit: float = TOLERANCE
+    plan_done_us: float | None = None  # from the call until the GPU has finished
+    skipped: float | None = None
+    scratch_mib: float | None = None
 
     @property
     def correct(self) -> bool:

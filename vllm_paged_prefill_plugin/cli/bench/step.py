@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paged_prefill import Geometry, Mask, Shard, reference
 
-from .cases import Case
+from .cases import SPARSE_BLOCK, Case
 from .results import H100, Peaks
 
 CACHE_DTYPES = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2, "int8": torch.int8}
@@ -17,7 +17,7 @@ ROWS_AT_ONCE = 512
 
 def geometry_of(case: Case, page_size: int, dtype: torch.dtype = torch.bfloat16) -> Geometry:
     """Raises ValueError if the kernels or the engine cannot serve the case with such pages."""
-    page_size = case.page_size or page_size
+    page_size = SPARSE_BLOCK if case.top_k else case.page_size or page_size
     paging = None if case.kind == "encoder" else page_size
     cache_dtype = CACHE_DTYPES[case.cache] if case.cache else dtype
     geometry = Geometry(*case.heads, paging, dtype, case.value_size or 0, cache_dtype)
@@ -57,10 +57,7 @@ class Step:
 
         self.visible_pairs, seen = self._survey(table.shape[1])
         self.pages = self._renumber(table, used=seen.sum(axis=2) > 0)
-        slots = np.zeros((self.pages.max() + 1, self.page_size), dtype=bool)
-        for pages, keys in zip(self.pages, seen, strict=True):
-            slots[pages] |= keys
-        self.distinct_keys = int(slots.sum())
+        self.distinct_keys = self._count_distinct(seen)
 
         self.cu_seqlens_q = self.to_device(self.starts)
         self.seq_lens = self.to_device(self.kv_lens)
@@ -126,6 +123,13 @@ class Step:
                 pairs += len(alike) * int(visible.sum())
                 seen[alike, : visible.shape[1]] |= visible.any(dim=0).cpu().numpy()
         return pairs, seen.reshape(self.requests, width, self.page_size)
+
+    def _count_distinct(self, seen: np.ndarray) -> float:
+        """How many slots of the cache a KV head must read."""
+        slots = np.zeros((self.pages.max() + 1, self.page_size), dtype=bool)
+        for pages, keys in zip(self.pages, seen, strict=True):
+            slots[pages] |= keys
+        return int(slots.sum())
 
     def _renumber(self, table: np.ndarray, used: np.ndarray) -> np.ndarray:
         """Number the used pages from 1. The others, expired ones too, become vLLM's null page, 0."""

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
-from .results import OURS_FP8, STOCK_PEERS, Result
+from .results import OURS_BASE, OURS_FP8, STOCK_PEERS, Result
 
 Column = tuple[str, str, Callable[[Result], float | None]]  # heading, format, value
+Costs = Callable[[Sequence[str], str], list[Column]]  # from the contenders and the subject
 
 
 class Table:
@@ -31,12 +32,40 @@ def markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join([table.header(), *(table.row(*row) for row in rows)])
 
 
+def dense_costs(contenders: Sequence[str], subject: str) -> list[Column]:
+    columns = [
+        *_errors(contenders, subject),
+        ("fa4 error", ".1e", _figure("fa4", "error")),
+        ("plan", ".1f", _figure(subject, "plan_us")),
+        ("plan host", ".0f", _figure(subject, "plan_host_us")),
+        ("host", ".0f", _figure(subject, "host_us")),
+        ("fa3 host", ".0f", _figure("fa3", "host_us")),
+    ]
+    absent = tuple(name for name in STOCK_PEERS if name not in contenders)
+    return [column for column in columns if not column[0].startswith(absent)]
+
+
+def sparse_costs(contenders: Sequence[str], subject: str) -> list[Column]:
+    return [
+        *_errors(contenders, subject),
+        ("scratch MiB", ".1f", _figure(subject, "scratch_mib")),
+        ("stock scratch", ".1f", _stock_figure("scratch_mib")),
+        ("host", ".0f", _figure(subject, "host_us")),
+    ]
+
+
+def wrapper_costs(contenders: Sequence[str], subject: str) -> list[Column]:
+    return [("skipped", ".0%", _figure(subject, "skipped")), *_errors(contenders, subject)]
+
+
 class CaseTable:
     """A row for each case: every contender's time, then the figures of `subject`."""
 
-    def __init__(self, cases: Iterable[str], contenders: Sequence[str], subject: str = "ours") -> None:
+    def __init__(
+        self, cases: Iterable[str], contenders: Sequence[str], subject: str = "ours", costs: Costs = dense_costs
+    ) -> None:
         self.contenders = contenders
-        self.columns = _standing(contenders, subject) + _costs(contenders, subject) if subject in contenders else []
+        self.columns = _standing(contenders, subject) + costs(contenders, subject) if subject in contenders else []
         figures = ["floor", *contenders, *(heading for heading, _, _ in self.columns)]
         self.table = Table(["case", *figures], ([case, *["0.0e-00"] * len(figures)] for case in cases))
 
@@ -61,6 +90,15 @@ def brief_table(results: Sequence[Result], subject: str = "ours") -> str:
         rows.append([result.case, *own, *stock, *(_cell(value(result), spec) for _, spec, value in columns)])
     headings = ["case", subject, *lossy, "fastest stock", "its time", *(heading for heading, _, _ in columns)]
     return markdown(headings, rows)
+
+
+def host_table(results: Sequence[Result], contenders: Sequence[str]) -> str:
+    """A row for each case: the host's time for each contender's `plan`, its time to completion, and that for `run`."""
+    fields = {"plan host": "plan_host_us", "plan done": "plan_done_us", "run host": "host_us"}
+    names = [name for name in contenders if name != OURS_BASE]
+    columns = {f"{name} {label}": _figure(name, field) for label, field in fields.items() for name in names}
+    rows = [[result.case, *(_cell(value(result), ".0f") for value in columns.values())] for result in results]
+    return markdown(["case", *columns], rows)
 
 
 def summary(results: Sequence[Result], contenders: Sequence[str], subject: str = "ours") -> str:
@@ -108,15 +146,16 @@ def _floor_share(subject: str) -> Column:
 
 
 def _errors(contenders: Sequence[str], subject: str) -> list[Column]:
-    def stock_error(result: Result) -> float | None:
-        return result.timings[name].error if (name := result.fastest(*STOCK_PEERS)) else None
-
     lossy = [("fp8 error", ".1e", _figure(OURS_FP8, "error"))] if _beside_fp8(contenders, subject) else []
-    return [("error", ".1e", _figure(subject, "error")), *lossy, ("stock error", ".1e", stock_error)]
+    return [("error", ".1e", _figure(subject, "error")), *lossy, ("stock error", ".1e", _stock_figure("error"))]
 
 
 def _figure(name: str, field: str) -> Callable[[Result], float | None]:
     return lambda result: getattr(result.timings[name], field) if name in result.timings else None
+
+
+def _stock_figure(field: str) -> Callable[[Result], float | None]:
+    return lambda result: getattr(result.timings[name], field) if (name := result.fastest(*STOCK_PEERS)) else None
 
 
 def _speedup(heading: str, subject: str, rivals: Sequence[str]) -> Column:
@@ -132,21 +171,9 @@ def _beside_fp8(contenders: Sequence[str], subject: str) -> bool:
 
 
 def _speedups(contenders: Sequence[str], subject: str) -> list[Column]:
-    rivals = {"vs stock": STOCK_PEERS, "vs fa3": ["fa3"], "vs cascade": ["cascade"]}
+    rivals = {"vs stock": STOCK_PEERS, "vs fa3": ["fa3"], "vs cascade": ["cascade"], "vs msa": ["msa"]}
+    rivals["vs base"] = [OURS_BASE]
     return [_speedup(heading, subject, names) for heading, names in rivals.items() if set(names) & set(contenders)]
-
-
-def _costs(contenders: Sequence[str], subject: str) -> list[Column]:
-    columns = [
-        *_errors(contenders, subject),
-        ("fa4 error", ".1e", _figure("fa4", "error")),
-        ("plan", ".1f", _figure(subject, "plan_us")),
-        ("plan host", ".0f", _figure(subject, "plan_host_us")),
-        ("host", ".0f", _figure(subject, "host_us")),
-        ("fa3 host", ".0f", _figure("fa3", "host_us")),
-    ]
-    absent = tuple(name for name in STOCK_PEERS if name not in contenders)
-    return [column for column in columns if not column[0].startswith(absent)]
 
 
 def _mean(values: Sequence[float | None], spec: str) -> str:
