@@ -1,0 +1,61 @@
+"""A tiny MiniMax-M3 with random weights: one dense layer, and two in which a token attends to two blocks."""
+
+import json
+from pathlib import Path
+
+import torch
+from families import TOKENS, Family
+from safetensors.torch import load_file, save_file
+
+from vllm_paged_prefill_plugin import M3_ARCHITECTURE
+
+
+class MiniMaxM3(Family):
+    """Transformers runs it on the GPU, since a CPU takes a minute over its many heads in bfloat16."""
+
+    def save(self, folder):
+        """Returns vLLM's copy, which has the published names of the model and its weights."""
+        original = Path(super().save(folder / "transformers"))
+        config = json.loads((original / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"architectures": [M3_ARCHITECTURE]}))
+        weights = {}
+        for name, weight in load_file(original / "model.safetensors").items():
+            if "gate_up_proj" in name:
+                for part, half in zip(("gate_proj", "up_proj"), weight.chunk(2), strict=True):
+                    weights[name.replace("gate_up_proj", part)] = half.clone()
+            else:
+                weights[name.replace("indexer.", "index_")] = weight
+        save_file(weights, folder / "model.safetensors")
+        return str(folder)
+
+    def load(self, folder, **variant):
+        return super().load(Path(folder, "transformers"), **variant).cuda()
+
+    def inputs(self, model, request, tokens):
+        return {"input_ids": tokens.cuda()}
+
+    def table(self, model, request, tokens):
+        return super().table(model, request, tokens).cpu()
+
+
+M3 = MiniMaxM3(
+    "MiniMaxM3VLForCausalLM",
+    TOKENS
+    | {
+        "hidden_size": 256,
+        "dense_intermediate_size": 256,
+        "num_hidden_layers": 3,
+        "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+        "mlp_layer_types": ["dense"] * 3,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "index_n_heads": 2,
+        "index_topk_blocks": 2,
+        "max_position_embeddings": 2048,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
+        "initializer_range": 0.05,
+    },
+    {"selection of blocks": {"index_topk_blocks": 16}},
+    torch.bfloat16,
+    {"block_size": 128, "max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**26},
+)
