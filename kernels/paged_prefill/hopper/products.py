@@ -36,8 +36,8 @@ def start_values(state: State, task: Task, turn: gl.tensor, WAITS: gl.constexpr 
     """Start adding the tile's weighted values to the sums. Returns them and the operands, all to be waited for."""
     if WAITS:
         task.rings.value.wait(turn)
-    if task.passes_on:
-        pass_on(state.weights, state.added, state.top, state.raised, task.rings.relay[0], turn)
+    if len(task.outlets) > 0:
+        pass_on(state.weights, state.added, state.top, state.raised, task.outlets[0], turn)
     values = task.rings.value
     operands: gl.tuple = ()
     for part in gl.static_range(len(state.sums)):

@@ -30,8 +30,8 @@ class Task(NamedTuple):
     rings: Rings
     alarm: gl.shared_memory_descriptor
     last_turn: gl.tensor
-    passes_on: gl.constexpr
-    """Whether the other warpgroup needs its weights."""
+    outlets: gl.tuple
+    """The ring through which the other warpgroup gets the weights, if it needs them."""
     key_tiles: gl.tensor
 
 

@@ -40,7 +40,7 @@ def _attend(
     places = job.first_row + share * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, accumulator_layout(T.keys)))
     rows, last_turn = load_rows(work.rows, places, job, T), turn + job.steps - 1
     if M.leading_parts > 0 and WARPGROUP == 1:
-        task = Task(job, rows, (), query_turn, Scoring(0, 0, 0), layer, rings, alarm, last_turn, False, work.key_tiles)
+        task = Task(job, rows, (), query_turn, Scoring(0, 0, 0), layer, rings, alarm, last_turn, (), work.key_tiles)
         state = follow_tiles(task, T)
     else:
         if layer.rope_turns is not None:
@@ -48,9 +48,7 @@ def _attend(
             rotate_queries(rings.query, query_turn, positions, layer.rope_turns, T)
         query, query_scales = take_query(rings.query, query_turn, M, T)
         scoring = scoring_of(layer, rows.query_row, job.kv_head, query_scales, T)
-        task = Task(
-            job, rows, query, query_turn, scoring, layer, rings, alarm, last_turn, M.leading_parts > 0, work.key_tiles
-        )
+        task = Task(job, rows, query, query_turn, scoring, layer, rings, alarm, last_turn, rings.relay, work.key_tiles)
         state = weigh_tiles(task, WARPGROUP, M, T)
     if M.parts_in_registers < len(M.queries.parts):
         rings.query.release(query_turn)
