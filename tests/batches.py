@@ -5,10 +5,13 @@ from itertools import accumulate, pairwise
 
 import torch
 from caches import STATIC_SCALES, make_pool, poison, ragged_cache, round_rows_to_e4m3, store, view_cache
+from patterns import bit_pattern, item_pattern, patchwork, some_items
 
-from paged_prefill import Geometry, KVCache, Mask, reference
+from paged_prefill import Geometry, KVCache, Mask, SkipSoftmax, reference
 
 TANH_APPROX_ERROR = 2**-11  # Relative, as NVIDIA documents it for the instruction.
+ROTATION_ERROR = 2
+"""In epsilons. Rounding the rotated query and key gives a standard normal score an error of deviation 0.3."""
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Request:
 
     `prefix` names the request's leading segments and gives their lengths, as in {"system": 512, "document": 256}.
     Requests whose prefixes start alike share the pages that lie wholly within those segments.
-    `spans` and `open_prefix` count only under a mask that takes them.
+    `spans`, `open_prefix`, `matrix` and `items` count only under a mask that takes them. `matrix` is bool
+    [queries, length], and `items` a prefix length and places. Left out, those two are drawn at random.
     """
 
     queries: int
@@ -26,9 +30,12 @@ class Request:
     causal: bool = True
     spans: tuple[tuple[int, int], ...] = ()
     open_prefix: int = 0
+    matrix: torch.Tensor | None = None
+    items: tuple[int, list[int]] | None = None
+    shift: int = 0
 
     def visibility(self, mask, device="cpu"):
-        """bool [queries, keys that this rank holds]."""
+        """bool [queries, keys that this rank holds], before any pattern."""
         positions = torch.arange(self.length - self.queries, self.length, device=device)
         visible = reference.visibility(positions, self.length, mask, self.causal, self.spans, self.open_prefix)
         return visible[:, reference.held_keys(self.length, mask.shard, device)] if mask.shard else visible
@@ -57,8 +64,9 @@ class Batch:
     rules: dict = field(default_factory=dict)
     """The keyword arguments of plan()."""
     score_changes: dict = field(default_factory=dict)
-    """The keyword arguments of run(), but for output_scale."""
+    """The keyword arguments of run(), but for output_scale and skip_softmax."""
     output_scale: torch.Tensor | None = None
+    skip_softmax: SkipSoftmax | None = None
     fp8_queries: bool = False
 
     @property
@@ -69,6 +77,10 @@ class Batch:
     @property
     def tanh_error(self):
         return TANH_APPROX_ERROR * self.score_changes.get("soft_cap", 0) if self.query.is_cuda else 0
+
+    @property
+    def score_error(self):
+        return self.tanh_error + ("rope" in self.score_changes) * ROTATION_ERROR * torch.finfo(self.query.dtype).eps
 
     def locate(self, request):
         """Indexes a request's tokens: `cache.keys[batch.locate(0)]` is [length, KV heads, head size]."""
@@ -85,9 +97,8 @@ class Batch:
         attention.plan(*self.metadata, **self.rules)
 
     def attend(self, attention, output, lse=None):
-        attention.run(
-            self.query, self.cache, output, self.scale, lse, output_scale=self.output_scale, **self.score_changes
-        )
+        options = {"output_scale": self.output_scale, "skip_softmax": self.skip_softmax} | self.score_changes
+        attention.run(self.query, self.cache, output, self.scale, lse, **options)
 
     def run(self, attention, with_lse=True):
         """Plans and runs on dirty scratch. Returns the output, and the LSE or None."""
@@ -98,7 +109,8 @@ class Batch:
         self.attend(attention, output, lse)
         return output, lse
 
-    def expected(self):
+    def for_reference(self):
+        """The positional and the keyword arguments of `reference.paged_attention`."""
         cache = self.cache
         if cache.key_scales is not None and cache.key_scales.dim() == 3:
             # With token scales, the kernels round each dequantised element to the query's dtype.
@@ -106,12 +118,16 @@ class Batch:
             cache = KVCache(*((pool.float() * scales[..., None]).to(self.query.dtype) for pool, scales in halves))
         options = {"paged": self.paged, "mask": self.mask} | self.rules | self.score_changes
         query = round_rows_to_e4m3(self.query) if self.fp8_queries else self.query
-        return reference.paged_attention(query, cache, *self.metadata, self.scale, **options)
+        return (query, cache, *self.metadata, self.scale), options
+
+    def expected(self):
+        arguments, options = self.for_reference()
+        return reference.paged_attention(*arguments, **options)
 
     def check(self, output, lse=None):
         """Asserts that the results are the reference's, within rounding."""
         expected_output, expected_lse = self.expected()
-        score_error = self.tanh_error
+        score_error = self.score_error
         if self.output_scale is None:
             assert_rows_close(output, expected_output, score_error)
         else:
@@ -191,7 +207,18 @@ def make_rules(requests, mask, device):
         rules["spans"] = torch.tensor(spans, dtype=torch.int32, device=device)
     if mask.open_prefix:
         rules["prefix_lens"] = torch.tensor([r.open_prefix for r in requests], dtype=torch.int32, device=device)
+    if mask.pattern == "bits":
+        matrices = [patchwork(r.queries, r.length) if r.matrix is None else r.matrix for r in requests]
+        rules["pattern"] = bit_pattern(matrices, device)
+    if mask.pattern == "items":
+        rules["pattern"] = item_pattern([r.items or some_items(r.length) for r in requests], device)
+    if any(request.shift for request in requests):
+        rules["query_shifts"] = torch.tensor([r.shift for r in requests], dtype=torch.int32, device=device)
     return rules
+
+
+def as_requests(requests):
+    return [request if isinstance(request, Request) else Request(*request) for request in requests]
 
 
 def make_batch(
@@ -208,7 +235,7 @@ def make_batch(
     units a dot product of 512 channels has a standard deviation of at most 16 * 2.5 * sqrt(512) = 905. So every partial
     sum fits the 14 bits that fp8 tensor cores keep, and they need no tolerance. One channel in six needs two terms.
     """
-    requests = [request if isinstance(request, Request) else Request(*request) for request in requests]
+    requests = as_requests(requests)
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(*shape):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from paged_prefill.mask import Mask, Shard
 
 if TYPE_CHECKING:
-    from paged_prefill import KVCache
+    from paged_prefill import BitPattern, ItemPattern, KVCache, Rope
 
 NO_RULES = Mask()
 
@@ -45,10 +45,33 @@ def visibility(
     return visible & held_keys(length, mask.shard, positions.device)
 
 
-def attention(
+def bit_visibility(bits: Tensor, rows: int, length: int) -> Tensor:
+    """bool [rows, length], from a row-major matrix whose flags fill each byte from its lowest bit."""
+    flag = torch.arange(rows * length, device=bits.device)
+    return (bits[flag // 8].long() >> flag % 8 & 1).bool().view(rows, length)
+
+
+def item_visibility(positions: Tensor, length: int, prefix_len: int, places: Tensor) -> Tensor:
+    """bool [rows, length]: beyond the prefix, a row with place t sees no key that lies t or more behind it."""
+    visible = torch.ones(len(positions), length, dtype=torch.bool)
+    listed = dict(enumerate(places.tolist(), prefix_len))
+    for row, position in zip(visible, positions.tolist(), strict=True):
+        if position >= prefix_len:
+            row[prefix_len : max(position - listed.get(position, 0) + 1, 0)] = False
+    return visible.to(positions.device)
+
+
+def rotate(vectors: Tensor, positions: Tensor, rope: Rope) -> Tensor:
+    """Llama's rotary embedding of [tokens, heads, size]: channel d of each half is one complex number."""
+    pairs = torch.complex(*vectors.double().chunk(2, -1))
+    exponents = torch.arange(pairs.shape[-1], dtype=torch.float64, device=pairs.device) / pairs.shape[-1]
+    turned = pairs * torch.exp(1j * positions.double()[:, None, None] / rope.scale / rope.theta**exponents)
+    return torch.cat([turned.real, turned.imag], -1)
+
+
+def logits(
     query: Tensor,
     keys: Tensor,
-    values: Tensor,
     scale: float,
     positions: Tensor | None = None,
     *,
@@ -56,46 +79,72 @@ def attention(
     soft_cap: float | None = None,
     alibi_slopes: Tensor | None = None,
     alibi_sqrt: bool = False,
-    sinks: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Attention of one request.
+    rope: Rope | None = None,
+) -> Tensor:
+    """The float64 [query heads, rows, length] scores of one request, with -inf for a key that a row does not see.
 
     Args:
         query: [rows, query heads, head size]. Consecutive query heads share a KV head.
-        keys, values: [length, KV heads, head size or value size]. Those that no row sees may be NaN.
+        keys: [length, KV heads, head size]. Those that no row sees may be NaN.
         scale: multiplies every dot product.
         positions: [rows], each row's position among the keys. By default the rows are the request's last.
         visible: bool [rows, length]. By default the causal mask.
         soft_cap: turns a score x into `soft_cap * tanh(x / soft_cap)`.
         alibi_slopes: [query heads]. Each score then loses the slope times the key's distance behind the row.
         alibi_sqrt: it loses the slope times the root of that distance instead, and nothing for a key ahead.
-        sinks: [query heads], the score of one more key that every row sees and whose value is zero.
-
-    Returns:
-        The output [rows, query heads, value size] and the natural-log sum of exponentials [rows, query heads], in
-        float64. A row that sees nothing gets zeros and -inf.
+        rope: rotates queries and keys to their positions first.
     """
     length, kv_heads, _ = keys.shape
+    key_positions = torch.arange(length, device=keys.device)
     if positions is None:
         positions = torch.arange(length - len(query), length)
     positions = positions.to(keys.device)
     visible = visibility(positions, length) if visible is None else visible.to(keys.device)
+    if rope is not None:
+        query, keys = rotate(query, positions, rope), rotate(keys, key_positions, rope)
 
     grouped = query.double().unflatten(1, (kv_heads, -1))
     scores = scale * torch.einsum("qhgd,khd->hgqk", grouped, keys.double()).flatten(0, 1)
     if soft_cap is not None:
         scores = soft_cap * (scores / soft_cap).tanh()
     if alibi_slopes is not None:
-        distance = (positions[:, None] - torch.arange(length, device=keys.device)).double()
+        distance = (positions[:, None] - key_positions).double()
         scores -= alibi_slopes.double()[:, None, None] * (distance.clamp(min=0).sqrt() if alibi_sqrt else distance)
-    scores = scores.where(visible, -torch.inf)
+    return scores.where(visible, -torch.inf)
+
+
+def weigh(scores: Tensor, values: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The softmax of `logits`, applied to values [length, KV heads, value size]. Those that no row sees may be NaN.
+
+    `sinks` is [query heads]: the score of one more key that every row sees and whose value is zero.
+
+    Returns:
+        The output [rows, query heads, value size] and the natural-log sum of exponentials [rows, query heads], in
+        float64. A row that sees nothing gets zeros and -inf.
+    """
+    length, kv_heads, _ = values.shape
+    visible = scores != -torch.inf
     if sinks is not None:
-        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(query), 1)], dim=-1)
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, scores.shape[1], 1)], dim=-1)
 
     # Not exp(scores - lse): beside a huge score, even float64 rounds the logarithm of a tie away.
     weights = scores.softmax(-1)[..., :length].where(visible, 0.0).unflatten(0, (kv_heads, -1))
-    seen_values = values.double().where(visible.any(0)[:, None, None], 0.0)
+    seen_values = values.double().where(visible.flatten(0, 1).any(0)[:, None, None], 0.0)
     return torch.einsum("hgqk,khd->qhgd", weights, seen_values).flatten(1, 2), scores.logsumexp(-1).T
+
+
+def attention(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    positions: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE of one request. `logits` and `weigh` describe the arguments."""
+    return weigh(logits(query, keys, scale, positions, **options), values, sinks)
 
 
 def locate(pages: Tensor, length: int, page_size: int, paged: bool = True) -> tuple[Tensor, slice, Tensor]:
@@ -113,7 +162,13 @@ def gather(pool: Tensor, pages: Tensor, length: int, scales: Tensor | None = Non
     return pool[tokens].double() * (scales[tokens] if scales.dim() == 3 else scales.flatten()).double()[..., None]
 
 
-def paged_attention(
+def _pattern_visibility(pattern: Any, mask: Mask, request: int, positions: Tensor, length: int) -> Tensor:
+    if mask.pattern == "bits":
+        return bit_visibility(pattern.bits[int(pattern.starts[request]) :], len(positions), length)
+    return item_visibility(positions, length, int(pattern.prefix_lens[request]), pattern.places[request])
+
+
+def paged_logits(
     query: Tensor,
     cache: KVCache,
     cu_seqlens_q: Tensor,
@@ -126,11 +181,11 @@ def paged_attention(
     causal: bool | Tensor = True,
     spans: Tensor | None = None,
     prefix_lens: Tensor | None = None,
+    pattern: BitPattern | ItemPattern | None = None,
+    query_shifts: Tensor | None = None,
     **score_changes: Any,
-) -> tuple[Tensor, Tensor]:
-    """`attention` for every request of a batch. Rows past the last request see nothing, not even a sink."""
-    output = query.new_zeros((*query.shape[:2], cache.values.shape[-1]), dtype=torch.float64)
-    lse = output.new_full(query.shape[:2], -torch.inf)
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """For each request of a batch: its query tokens, its `logits` and its values."""
     requests = zip(pairwise(cu_seqlens_q.tolist()), seq_lens.tolist(), block_table, strict=True)
     for index, ((start, end), length, pages) in enumerate(requests):
         positions = torch.arange(length - (end - start), length, device=query.device)
@@ -142,9 +197,22 @@ def paged_attention(
             () if spans is None else spans[index].tolist(),
             0 if prefix_lens is None else int(prefix_lens[index]),
         )[:, held_keys(length, mask.shard, query.device)]
+        if pattern is not None:
+            visible &= _pattern_visibility(pattern, mask, index, positions, length)
+        if query_shifts is not None:
+            positions += query_shifts[index]
         keys = gather(cache.keys, pages, visible.shape[1], cache.key_scales, paged)
         values = gather(cache.values, pages, visible.shape[1], cache.value_scales, paged)
-        output[start:end], lse[start:end] = attention(
-            query[start:end], keys, values, scale, positions, visible=visible, **score_changes
-        )
+        tokens = slice(start, end)
+        yield tokens, logits(query[tokens], keys, scale, positions, visible=visible, **score_changes), values
+
+
+def paged_attention(
+    query: Tensor, cache: KVCache, *arguments: Any, sinks: Tensor | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`attention` for each request of `paged_logits`. Rows past the last request see nothing, not even a sink."""
+    output = query.new_zeros((*query.shape[:2], cache.values.shape[-1]), dtype=torch.float64)
+    lse = output.new_full(query.shape[:2], -torch.inf)
+    for tokens, scores, values in paged_logits(query, cache, *arguments, **options):
+        output[tokens], lse[tokens] = weigh(scores, values, sinks)
     return output, lse

@@ -9,7 +9,7 @@ from batches import Request
 from caches import make_pool
 from setups import BF16, LIMITS
 
-from paged_prefill import KVCache, Mask, PagedAttention, Shard, Tuning, write_cache
+from paged_prefill import KVCache, Mask, PagedAttention, Rope, Shard, SkipSoftmax, Tuning, write_cache
 
 REQUESTS = [Request(1, 20, spans=((2, 9),)), Request(3, 40, causal=False)]
 SPOILED_VECTORS = {
@@ -45,6 +45,9 @@ def assert_run_refuses(device, kernel):
         ({"window_limits_spans": True, "spans": True}, "window_limits_spans"),
         ({"open_prefix": True}, "open_prefix"),
         ({"open_prefix": True, "window": 8, "spans": True}, "open_prefix"),
+        ({"pattern": "bytes"}, "pattern"),
+        ({"pattern": "bits", "spans": True}, "pattern"),
+        ({"pattern": "items", "shard": Shard(0, 2)}, "pattern"),
     ],
     ids=str,
 )
@@ -81,7 +84,10 @@ def test_bad_scratch(device, kernel, spoil):
 
 
 @each_fault
-@pytest.mark.parametrize(("case", "name"), [(v.PLAIN, "causal"), (v.SPANS, "spans"), (v.OPEN_PREFIX, "prefix_lens")])
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [(v.PLAIN, "causal"), (v.SPANS, "spans"), (v.OPEN_PREFIX, "prefix_lens"), (v.ROPE, "query_shifts")],
+)
 def test_bad_rule(device, kernel, case, name, fault):
     batch = case.batch(REQUESTS, device)
     batch.rules[name] = SPOILED_VECTORS[fault](batch.rules[name])
@@ -96,6 +102,9 @@ def test_bad_rule(device, kernel, case, name, fault):
         (v.OPEN_PREFIX, v.WINDOW, "prefix_lens"),
         (v.WINDOW, v.OPEN_PREFIX, "prefix_lens"),
         (v.PLAIN, v.UNPAGED, "block_table"),
+        (v.BITS, v.PLAIN, "pattern"),
+        (v.PLAIN, v.BITS, "pattern"),
+        (v.BITS, v.ITEMS, "pattern"),
     ],
 )
 def test_step_that_does_not_suit_the_layer(device, kernel, batch_of, layer_of, cause):
@@ -203,3 +212,45 @@ def test_fp8_queries_need_an_fp8_cache(variant, device, kernel):
 def test_fp8_queries_need_static_scales(assert_run_refuses, device):
     variant = replace(v.FP8_QUERIES, scales="token")
     assert_run_refuses(variant, variant.batch(REQUESTS, device), "fp8_queries needs scales")
+
+
+@each_fault
+@pytest.mark.parametrize(("case", "name"), [(v.BITS, "starts"), (v.ITEMS, "prefix_lens"), (v.ITEMS, "places")])
+def test_bad_pattern(device, kernel, case, name, fault):
+    batch = case.batch(REQUESTS, device)
+    pattern = batch.rules["pattern"]
+    batch.rules["pattern"] = pattern._replace(**{name: SPOILED_VECTORS[fault](getattr(pattern, name))})
+    with pytest.raises(ValueError, match=f"pattern.{name}"):
+        batch.plan(case.attention(device, kernel))
+
+
+def test_bits_that_cannot_be_read_in_words(device, kernel):
+    batch = v.BITS.batch(REQUESTS, device)
+    pattern = batch.rules["pattern"]
+    for bits in pattern.bits[:-1], pattern.bits[1:-3], pattern.bits.bool(), pattern.bits.to("meta"):
+        batch.rules["pattern"] = pattern._replace(bits=bits)
+        with pytest.raises(ValueError, match=r"pattern\.bits"):
+            batch.plan(v.BITS.attention(device, kernel))
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, torch.inf, torch.nan])
+@pytest.mark.parametrize(("option", "name"), [(Rope, "theta"), (Rope, "scale"), (SkipSoftmax, "factor")])
+def test_bad_number_in_an_option(option, name, value):
+    with pytest.raises(ValueError, match=name):
+        option(**{name: value})
+
+
+@pytest.mark.parametrize("case", [v.UNPAGED, v.LARGEST_HEADS, v.FP8_QUERIES, v.SHARD], ids=lambda case: case.name)
+def test_rope_where_it_is_not_served(assert_run_refuses, device, case):
+    assert_run_refuses(case, replace(case, rope=Rope()).batch(REQUESTS, device), "rope")
+
+
+@pytest.mark.parametrize("case", [v.INVARIANT, v.LARGEST_HEADS], ids=lambda case: case.name)
+def test_skip_softmax_where_it_is_not_served(assert_run_refuses, device, case):
+    assert_run_refuses(case, replace(case, skips=True).batch(REQUESTS, device), "skip_softmax")
+
+
+@each_fault
+def test_bad_tally(assert_run_refuses, device, fault):
+    tally = SPOILED_VECTORS[fault](torch.zeros(2, dtype=torch.int64, device=device))
+    assert_run_refuses(v.PLAIN, replace(v.PLAIN.batch(REQUESTS, device), skip_softmax=SkipSoftmax(1.0, tally)), "tally")

@@ -9,7 +9,7 @@ import variants as v
 from batches import Request
 from variants import ON_GPU, each
 
-each_invariant = each(v.INVARIANT, v.INVARIANT_WINDOW, on_gpu=[v.INVARIANT_FP8])
+each_invariant = each(v.INVARIANT, v.INVARIANT_WINDOW, on_gpu=[v.INVARIANT_FP8, v.INVARIANT_ROPE])
 
 
 def assert_same_bits(actual, expected):

@@ -7,9 +7,13 @@ import torch
 from batches import assert_fp8_rows_close, assert_lse_close, assert_rows_close
 from torch.nn.functional import scaled_dot_product_attention
 
-from paged_prefill import Mask, Shard, reference
+from paged_prefill import Mask, Rope, Shard, reference
 
 SCALE = 64**-0.5
+
+
+def drawn(visible):
+    return " ".join("".join(".x"[seen] for seen in row) for row in visible.tolist())
 
 
 def random_request(queries, length):
@@ -53,7 +57,7 @@ def test_zero_queries_give_the_mean_and_the_natural_log_of_the_count():
 )
 def test_masks_look_as_drawn(mask, rules, picture):
     visible = reference.visibility(torch.arange(6), 6, mask, **rules)
-    assert " ".join("".join(".x"[seen] for seen in row) for row in visible.tolist()) == picture
+    assert drawn(visible) == picture
 
 
 @pytest.mark.parametrize("alibi_sqrt", [False, True])
@@ -97,3 +101,20 @@ def test_comparison_accepts_rounding_but_not_one_wrong_key_in_a_thousand(keys_re
 def test_comparison_rejects_nan():
     with pytest.raises(AssertionError, match="rows are wrong"):
         assert_rows_close(torch.full((1, 1, 64), torch.nan), torch.ones(1, 1, 64, dtype=torch.float64))
+
+
+def test_bits_are_read_from_the_low_end_and_rows_are_not_padded():
+    visible = reference.bit_visibility(torch.tensor([0b01100001, 0b11111110], dtype=torch.uint8), 2, 5)
+    assert drawn(visible) == "x.... xx..x"
+
+
+def test_an_item_sees_the_prefix_and_itself_and_nobody_sees_a_delimiter():
+    visible = reference.item_visibility(torch.arange(8), 8, 2, torch.tensor([0, 1, 2, 0, 1]))
+    assert drawn(visible.tril()) == "x....... xx...... xx...... xx.x.... xx.xx... xx...... xx....x. xx......"
+
+
+def test_rotation_matches_arithmetic_on_scalars():
+    rotated = reference.rotate(torch.tensor([[[1.0, 2.0, 3.0, 4.0]]]), torch.tensor([6]), Rope(theta=100, scale=2))
+    (cos, slow_cos), (sin, slow_sin) = (map(function, (3, 0.3)) for function in (math.cos, math.sin))
+    expected = [cos - 3 * sin, 2 * slow_cos - 4 * slow_sin, 3 * cos + sin, 4 * slow_cos + 2 * slow_sin]
+    assert rotated.flatten().tolist() == pytest.approx(expected)

@@ -12,7 +12,10 @@ from caches import bits, spaced
 from setups import capture
 from variants import ON_GPU, VARIANTS, WIDE_ROWS, each
 
+from paged_prefill import BitPattern, ItemPattern
+
 SANITISED = [v.ODD_E5M2, v.EVERY_SCORE_CHANGE, v.LOCAL_ENCODER, v.PAGES_OF_1056, v.SHARDED_SPANS, v.LARGEST_HEADS]
+SANITISED += [v.WINDOWED_BITS, v.ROTATED_ITEMS]
 
 
 def mixed_requests(variant):
@@ -36,7 +39,7 @@ def test_mixed_batch(variant, layer, device):
 
 @each(
     *(v.PLAIN, v.WINDOW, v.SPANS, v.OPEN_PREFIX, v.SHARD, v.SOFT_CAP, v.ALIBI, v.INT8_TOKENS),
-    *(v.PAGES_OF_544, v.FP8_IN_AND_OUT, v.EVERY_SCORE_CHANGE),
+    *(v.PAGES_OF_544, v.FP8_IN_AND_OUT, v.EVERY_SCORE_CHANGE, v.ROPE),
     on_gpu=[variant for variant in VARIANTS if variant.geometry.page_size],
 )
 def test_requests_with_a_common_prefix(variant, layer, device):
@@ -50,7 +53,7 @@ def test_requests_with_a_common_prefix(variant, layer, device):
     members[3] = replace(members[3], spans=((common - 200, common + 40),))
     batch = variant.batch(members, device)
     batch.check(*batch.run(layer))
-    if variant.batch_invariant or not any(member.visibility(mask)[:, 0].all() for member in members):
+    if variant.batch_invariant or mask.pattern or not any(member.visibility(mask)[:, 0].all() for member in members):
         assert layer.reads[1] == 0
     else:
         assert layer.reads[1] > 0
@@ -93,6 +96,10 @@ def test_channels_beside_a_head_are_neither_read_nor_written(variant, layer, dev
 def first_requests(batch, count):
     """A smaller step in the same query and cache, with metadata at new addresses."""
     rules = {name: rule[:count].clone() if torch.is_tensor(rule) else rule for name, rule in batch.rules.items()}
+    if batch.mask.pattern == "bits":
+        rules["pattern"] = BitPattern(rules["pattern"].bits.clone(), rules["pattern"].starts[:count].clone())
+    if batch.mask.pattern == "items":
+        rules["pattern"] = ItemPattern(rules["pattern"].prefix_lens[:count], rules["pattern"].places[:count].clone())
     starts, lengths, table = batch.metadata
     return replace(
         batch, cu_seqlens_q=starts[: count + 1].clone(), seq_lens=lengths[:count].clone(),

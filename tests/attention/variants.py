@@ -1,19 +1,23 @@
 """The combinations of features that these tests run. On a GPU each one costs seconds of compilation."""
 
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import pytest
 import torch
-from batches import make_batch
+from batches import as_requests, make_batch
 from setups import BF16, LIMITS, SMALL_HEADS
 from torch import bfloat16, float16, int8
 from torch import float8_e4m3fn as e4m3
 from torch import float8_e5m2 as e5m2
 
-from paged_prefill import Geometry, Mask, PagedAttention, Shard, Tuning
+from paged_prefill import Geometry, Mask, PagedAttention, Rope, Shard, SkipSoftmax, Tuning
 
 ON_GPU = torch.cuda.is_available()
 WIDE_ROWS = 140 if ON_GPU else 20  # More than a row tile, or for the interpreter just more than a narrow item.
+SHIFTS = (0, 37, -5, 260, 1, -130, 37)
+HARMLESS_FACTOR = 1e-7
+"""What skip-softmax may drop with it is below the rounding of float32."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,14 @@ class Variant:
     batch_invariant: bool = False
     fp8_queries: bool = False
     splits: int | None = 2
+    rope: Rope | None = None
+    shifted: bool = False
+    skips: bool = False
 
     @property
     def fp8_product(self):
         """Whether the Hopper kernel multiplies queries and keys on fp8 tensor cores."""
-        static_fp8 = self.geometry.cache_dtype in (e4m3, e5m2) and self.scales != "token"
+        static_fp8 = self.geometry.cache_dtype in (e4m3, e5m2) and self.scales != "token" and not self.rope
         return static_fp8 and (self.fp8_queries or self.geometry.dtype == bfloat16)
 
     def attention(self, device, kernel):
@@ -42,6 +49,8 @@ class Variant:
 
     def batch(self, requests, device, **options):
         options = {"mask": self.mask, "scales": self.scales, "coarse": self.fp8_product} | options
+        if self.shifted:
+            requests = [replace(r, shift=r.shift or shift) for r, shift in zip(as_requests(requests), cycle(SHIFTS))]
         batch = replace(make_batch(self.geometry, requests, device, **options), fp8_queries=self.fp8_queries)
         heads = self.geometry.query_heads
         if self.soft_cap:
@@ -51,6 +60,10 @@ class Variant:
             batch.score_changes |= {"alibi_slopes": slopes, "alibi_sqrt": self.alibi == "sqrt"}
         if self.sinks:
             batch.score_changes["sinks"] = torch.linspace(6, -1, heads, device=device).to(self.sinks)
+        if self.rope:
+            batch.score_changes["rope"] = self.rope
+        if self.skips:
+            batch.skip_softmax = SkipSoftmax(HARMLESS_FACTOR)
         if self.fp8_output:
             batch.output_scale = torch.tensor([0.003], device=device)  # Rows with few keys saturate.
         return batch
@@ -76,9 +89,14 @@ INT8_TOKENS = Variant("int8-tokens", replace(BF16, cache_dtype=int8), scales="to
 FP8_OUTPUT = Variant("fp8-output", fp8_output=True)
 INVARIANT = Variant("invariant", SMALL_HEADS, batch_invariant=True, splits=None)
 UNPAGED = Variant("unpaged-72", Geometry(2, 2, 72, None, bfloat16))
+BITS = Variant("bits", mask=Mask(pattern="bits"))
+ITEMS = Variant("items", mask=Mask(pattern="items"))
+ROPE = Variant("rope", replace(BF16, dtype=float16, cache_dtype=float16), rope=Rope(), shifted=True)
+SKIPPING = Variant("skipping", skips=True, splits=1)
 ALONE = [
     *(PLAIN, WINDOW, SPANS, SPANS_OVER_WINDOW, WINDOW_OVER_SPANS, OPEN_PREFIX, SHARD),
     *(SOFT_CAP, ALIBI, ALIBI_SQRT, SINKS, E4M3, FP8_QUERIES, INT8_TOKENS, FP8_OUTPUT, INVARIANT, UNPAGED),
+    *(BITS, ITEMS, ROPE, SKIPPING),
 ]
 
 # These are named for their head sizes and for what sets them apart.
@@ -120,17 +138,60 @@ LARGE_FP8_QUERIES = Variant(
 )
 LARGEST_HEADS = Variant("512-spans", Geometry(4, 1, 512, 16, bfloat16), Mask(spans=True))
 LARGEST_FP8_HEADS = Variant("512-e4m3", Geometry(4, 1, 512, 64, bfloat16, 0, e4m3), scales="tensor", splits=1)
+WINDOWED_BITS = Variant(
+    "64-page5-bits-window", Geometry(6, 2, 64, 5, float16), Mask(300, window_ahead=False, pattern="bits"),
+    soft_cap=2.5, splits=None,
+)  # fmt: skip
+UNPAGED_BITS = Variant(
+    "256-unpaged-bits-alibi", Geometry(2, 2, 256, None, bfloat16), BITS.mask, alibi="linear", shifted=True, splits=1
+)
+INVARIANT_BITS = Variant(
+    "128-e4m3-bits-invariant", Geometry(8, 2, 128, 64, bfloat16, 0, e4m3), BITS.mask, "head",
+    sinks=bfloat16, batch_invariant=True, splits=None,
+)  # fmt: skip
+LARGEST_BITS = Variant("512-bits", LARGEST_HEADS.geometry, BITS.mask)
+WINDOWED_ITEMS = Variant(
+    "64-page1-int8-items-window", Geometry(3, 1, 64, 1, bfloat16, 0, int8), Mask(200, pattern="items"), "token",
+    sinks=torch.float32,
+)  # fmt: skip
+LARGEST_ITEMS = Variant("512-items", Geometry(2, 1, 512, 64, float16), ITEMS.mask, splits=None)
+ROTATED_WINDOW = Variant(
+    "64-page5-rope-window", Geometry(4, 4, 64, 5, bfloat16), Mask(150), sinks=bfloat16, rope=Rope(5e5, 8.0), splits=1
+)
+ROTATED_FP8 = Variant(
+    "128-e4m3-rope", Geometry(8, 2, 128, 64, bfloat16, 0, e4m3), scales="head", soft_cap=2.5, rope=Rope(), shifted=True
+)
+ROTATED_ITEMS = Variant(
+    "256-unpaged-rope-items", Geometry(4, 1, 256, None, float16), ITEMS.mask, rope=Rope(1e6, 0.5), shifted=True
+)
+INVARIANT_ROPE = Variant(
+    "256-int8-rope-invariant", Geometry(2, 1, 256, 16, float16, 0, int8), scales="token",
+    rope=Rope(), batch_invariant=True, splits=None,
+)  # fmt: skip
+SKIPPING_FP8 = Variant(
+    "64-e4m3-skipping-window", Geometry(8, 2, 64, 64, bfloat16, 0, e4m3), Mask(1500), "tensor",
+    sinks=torch.float32, skips=True,
+)  # fmt: skip
+SKIPPING_ALIBI = Variant(
+    "256-skipping-alibi", Geometry(4, 2, 256, 16, bfloat16), soft_cap=30.0, alibi="linear", shifted=True, skips=True,
+    splits=3,
+)  # fmt: skip
+SKIPPING_ROTATED_BITS = Variant(
+    "128-page1-skipping-rope-bits", Geometry(4, 1, 128, 1, float16), BITS.mask, rope=Rope(), skips=True, splits=1
+)
 COMBINED = [
     *(LOCAL_ENCODER, ODD_INT8, FP8_WINDOW, WIDER_VALUES, PAGES_OF_544, PAGES_OF_1056, ODD_E5M2, FP8_IN_AND_OUT),
     *(EVERY_SCORE_CHANGE, SHARDED_SPANS, NARROWER_VALUES, INVARIANT_WINDOW, CAPPED_SPANS),
     *(INVARIANT_FP8, LARGE_FP8_QUERIES, LARGEST_HEADS, LARGEST_FP8_HEADS),
+    *(WINDOWED_BITS, UNPAGED_BITS, INVARIANT_BITS, LARGEST_BITS, WINDOWED_ITEMS, LARGEST_ITEMS),
+    *(ROTATED_WINDOW, ROTATED_FP8, ROTATED_ITEMS, INVARIANT_ROPE, SKIPPING_FP8, SKIPPING_ALIBI, SKIPPING_ROTATED_BITS),
 ]
 VARIANTS = [*ALONE, *COMBINED]
 
 # Beside the Hopper kernel, the portable one runs only these. They hold every feature between them.
 PORTABLE_ON_HOPPER = [
     *(LOCAL_ENCODER, ODD_E5M2, FP8_IN_AND_OUT, EVERY_SCORE_CHANGE, SHARDED_SPANS, INVARIANT_WINDOW, LARGEST_HEADS),
-    FP8_QUERIES,
+    *(FP8_QUERIES, ROTATED_ITEMS, SKIPPING_ROTATED_BITS),
 ]
 
 
