@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,10 @@ from steps import Step, int32, workspace
 from paged_prefill import flashinfer
 
 PAGED, RAGGED = "BatchPrefillWithPagedKVCacheWrapper", "BatchPrefillWithRaggedKVCacheWrapper"
+OUR_KEYWORDS = [
+    *("alibi_slopes", "sinks", "q_position_offsets", "k_position_offsets", "prefix_len_ptr", "token_pos_in_items_ptr"),
+    *("skip_softmax_threshold_scale_factor", "skip_softmax_tally"),
+]
 SOME_TENSOR = torch.zeros(1)
 
 
@@ -53,7 +58,7 @@ def test_signatures_are_those_of_the_installed_flashinfer(module, name, methods)
     for method in methods:
         ours, theirs = (parameters(find(source, name + method)) for source in (our_source, their_source))
         assert ours[:3] == theirs[:3]
-        assert ours[3] - {("alibi_slopes", "None"), ("sinks", "None")} == theirs[3] - {("sinks", "None")}
+        assert theirs[3] <= ours[3] <= theirs[3] | {(keyword, "None") for keyword in OUR_KEYWORDS}
 
 
 def test_it_imports_without_vllm_or_flashinfer():
@@ -92,11 +97,81 @@ def test_it_imports_without_vllm_or_flashinfer():
         ("window_left", -2),
         ("sm_scale", 0.0),
         ("logits_soft_cap", -1.0),
+        ("qo_indptr", int32([0, 4, 2**21 + 1])),
+        ("qo_indptr", int32([0] * (2**14 + 2))),
+        ("rope_theta", 5e5),
+        ("rope_scale", 2.0),
+        ("q_position_offsets", int32([1, 2])),
+        ("custom_mask", torch.ones(100, dtype=torch.bool)),
+        ("custom_mask", torch.ones(101)),
+        ("custom_mask", torch.ones(101, dtype=torch.bool, device="meta")),
+        ("packed_custom_mask", torch.ones(101, dtype=torch.uint8)),
+        ("packed_custom_mask", torch.ones(13, dtype=torch.bool)),
+        ("prefix_len_ptr", int32([1, 2])),
+        ("token_pos_in_items_ptr", int32([1, 2])),
+        ("token_pos_in_items_len", 4),
+        ("max_item_len_ptr", int32([1, 2])),
     ],
 )
 def test_a_bad_plan_names_the_argument(device, name, value):
     with pytest.raises(ValueError, match=name):
         Step(device).paged(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("qo_indptr", [0, 5, 4]), ("paged_kv_indices", [0, -1, 2]), ("paged_kv_last_page_len", [0, 7])],
+)
+def test_values_on_the_device_are_checked_too(device, monkeypatch, name, values):
+    monkeypatch.setattr("paged_prefill.flashinfer.arrays.on_host", lambda _: False)
+    step = Step(device)
+    with pytest.raises(ValueError, match=name):
+        step.paged(**{name: int32(values, device)})
+    with pytest.raises(ValueError, match="paged_kv_indices has page 9"):
+        step.run(step.paged(paged_kv_indices=int32([0, 9, 2, -1], device)))
+
+
+@pytest.mark.parametrize("shape", [(10, 15), (20, 10), (150,)], ids=str)
+def test_a_mask_of_the_wrong_shape_is_refused(device, shape):
+    step = Step(device, (10,), (20,))
+    for call in step.paged, step.ragged, step.singly:
+        with pytest.raises(ValueError, match="custom_mask must have 200 elements"):
+            call(custom_mask=torch.ones(shape, dtype=torch.bool, device=device))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("prefix_len_ptr", int32([3])),
+        ("prefix_len_ptr", int32([-1, 3])),
+        ("prefix_len_ptr", torch.ones(2)),
+        ("token_pos_in_items_ptr", int32([0] * 13)),
+        ("token_pos_in_items_ptr", int32([0] * 21)),
+        ("token_pos_in_items_ptr", torch.zeros(20)),
+        ("token_pos_in_items_len", 0),
+        ("custom_mask", torch.ones(101, dtype=torch.bool)),
+    ],
+)
+def test_bad_items_name_the_argument(device, name, value):
+    step = Step(device, pattern="items")
+    step.items = [(10, [0] * 10), (3, [0] * 4)]
+    with pytest.raises(ValueError, match=name):
+        step.ragged(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("head_dim_qk", 96),
+        ("rope_theta", 0.0),
+        ("rope_scale", {"rope_type": "llama3", "factor": 8.0}),
+        ("k_position_offsets", int32([1])),
+        ("q_position_offsets", torch.tensor([1, 2])),
+    ],
+)
+def test_bad_rope_names_the_argument(device, name, value):
+    with pytest.raises(ValueError, match=name):
+        Step(device).paged(pos_encoding_mode="ROPE_LLAMA", **{name: value})
 
 
 @pytest.mark.parametrize("name", ["kv_indptr", "v_indptr", "o_indptr", "qo_indptr_cpu", "kv_indptr_cpu", "seq_lens"])
@@ -124,9 +199,14 @@ def test_a_run_that_disagrees_with_its_plan_names_the_argument(device):
         ("lse_base", {"lse_base": "e"}),
         ("sinks", {"sinks": SOME_TENSOR}),
         ("k_scale", {"k_scale": 0.0}),
+        ("skip_softmax_threshold_scale_factor", {"skip_softmax_threshold_scale_factor": -1.0}),
+        ("skip_softmax_tally needs", {"skip_softmax_tally": SOME_TENSOR}),
+        ("skip_softmax_tally must", {"skip_softmax_tally": SOME_TENSOR, "skip_softmax_threshold_scale_factor": 1.0}),
     ):
         with pytest.raises(ValueError, match=message):
             wrapper.run(**{"q": q, "paged_kv_cache": cache} | changes)
+    with pytest.raises(ValueError, match="skip_softmax_threshold_scale_factor cannot be combined with batch_invariant"):
+        step.run(step.paged(disable_split_kv=True), skip_softmax_threshold_scale_factor=1.0)
     with pytest.raises(ValueError, match="kv_indptr ends at 27"):
         step.ragged().run(q, step.k[1:], step.v[1:])
     with pytest.raises(ValueError, match=r"call plan\(\)"):
@@ -136,7 +216,13 @@ def test_a_run_that_disagrees_with_its_plan_names_the_argument(device):
 @pytest.mark.parametrize("kind", [PAGED, RAGGED])
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("kv_layout", "NDH"), ("backend", "cudnn"), ("use_cuda_graph", True), ("qo_indptr_buf", int32([0, 0]))],
+    [
+        ("kv_layout", "NDH"),
+        ("backend", "cudnn"),
+        ("use_cuda_graph", True),
+        ("qo_indptr_buf", int32([0, 0])),
+        ("custom_mask_buf", SOME_TENSOR),
+    ],
 )
 def test_a_bad_constructor_call_names_the_argument(device, kind, name, value):
     with pytest.raises(ValueError, match=name):
@@ -151,19 +237,14 @@ def test_offsets_that_would_not_fit_are_refused(device):
 
 def test_what_has_no_kernel_is_refused_by_name(device):
     step = Step(device)
-    everywhere = {"custom_mask": SOME_TENSOR, "packed_custom_mask": SOME_TENSOR, "rope_scale": 2.0, "rope_theta": 5e5}
-    everywhere["pos_encoding_mode"] = "ROPE_LLAMA"
-    batched = everywhere | dict.fromkeys(["prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr"], SOME_TENSOR)
-    batched |= {"token_pos_in_items_len": 4, "o_data_type": "bfloat16"}
     paged, ragged = step.paged(), step.ragged()
-    in_run = {"skip_softmax_threshold_scale_factor": 1.0, "uses_spcompress": True}
     for call, arguments in (
-        (step.paged, batched | {"block_tables": SOME_TENSOR}),
-        (step.ragged, batched),
-        (step.singly, everywhere | dict.fromkeys(["scale_q", "scale_k", "scale_v", "kv_cache_sf"], SOME_TENSOR)),
-        (lambda **given: step.run(paged, **given), in_run | {"kv_cache_sf": SOME_TENSOR, "k_scale": SOME_TENSOR}),
-        (lambda **given: step.run(ragged, **given), {"o_scale": 2.0}),
-        (lambda **given: type(paged)(workspace(device), **given), {"jit_args": [1], "custom_mask_buf": SOME_TENSOR}),
+        (step.paged, {"o_data_type": "bfloat16", "block_tables": SOME_TENSOR}),
+        (step.ragged, {"o_data_type": "bfloat16"}),
+        (step.singly, dict.fromkeys(["scale_q", "scale_k", "scale_v", "kv_cache_sf"], SOME_TENSOR)),
+        (partial(step.run, paged), {"uses_spcompress": True, "kv_cache_sf": SOME_TENSOR, "k_scale": SOME_TENSOR}),
+        (partial(step.run, ragged), {"o_scale": 2.0}),
+        (partial(type(paged), workspace(device)), {"jit_args": [1], "variant_owns_mask": True}),
     ):
         for name, value in arguments.items():
             with pytest.raises(NotImplementedError, match=name):

@@ -1,79 +1,23 @@
-"""Every entry point against the float64 reference."""
+"""Edge cases and the less usual arguments, against the float64 reference."""
 
 import math
-import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from steps import FORMS, Step, assert_close, int32, workspace
+from steps import Step, assert_close, int32
 
 from paged_prefill import flashinfer, reference
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-SMALL = {"batch": [2], "lengths": [7, 54, 97], "queries": [1, 5, 17], "heads": [(1, 1), (2, 1)], "head_size": [64]}
-FULL = {
-    "batch": [12, 17, 128],
-    "lengths": [54, 97, 512, 2048],
-    "queries": [17, 37, 127, 577],
-    "heads": [(4, 4), (32, 4)],
-    "head_size": [128, 256],
-}
-VARIANTS = [
-    {},
-    {"causal": True},
-    {"window_left": 9},
-    {"causal": True, "window_left": 30, "sm_scale": 0.05},
-    {"causal": True, "logits_soft_cap": 2.0},
-    {"causal": True, "pos_encoding_mode": "ALIBI", "logits_soft_cap": 5.0, "window_left": 40},
-    {"causal": True, "window_left": 0},
-]
-TYPES = [(torch.float16, None), (torch.float16, E4M3), (torch.float16, None), (torch.bfloat16, None)]
-TYPES += [(torch.float16, E5M2)]
-
-
-def sample(device, grid, seed):
-    """Sizes are drawn. The rest cycle, with periods that share no factor, so that a few seeds reach every value."""
-    draw = random.Random(seed)
-    batch, heads, head_size = (draw.choice(grid[name]) for name in ("batch", "heads", "head_size"))
-    queries, lengths = (tuple(draw.choices(grid[name], k=batch)) for name in ("queries", "lengths"))
-    page_size, layout, form = (1, 5, 16)[seed % 3], ("NHD", "HND")[seed // 4 % 2], FORMS[seed % 4]
-    options = dict(VARIANTS[seed % len(VARIANTS)])
-    if "pos_encoding_mode" in options:
-        options["alibi_slopes"] = torch.linspace(0.5, 0.01, heads[0], device=device)
-    return Step(device, queries, lengths, page_size, heads, head_size, layout, form, *TYPES[seed % 5], options)
-
-
-@pytest.mark.parametrize(
-    ("grid", "seed"),
-    [pytest.param(SMALL, seed, id=f"small-{seed}") for seed in range(8)]
-    + [pytest.param(FULL, seed, id=f"full-{seed}", marks=pytest.mark.gpu) for seed in range(14)],
-)
-def test_paged_ragged_and_single_calls_give_the_reference(device, grid, seed):
-    step = sample(device, grid, seed)
-    sinks = torch.linspace(-1, 3, step.heads[0], device=device) if seed % 3 == 2 else None
-    expected = step.expected(sinks)
-    assert_close(step.run(step.paged(), sinks=sinks), expected)
-    assert_close(step.run(step.ragged(), sinks=sinks), expected)
-    assert_close(step.singly(sinks=sinks), expected)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("page_size", [1, 16])
-@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "window_left": 30}])
-def test_flashinfer_itself_agrees(device, page_size, options):
-    theirs = pytest.importorskip("flashinfer")
-    step = Step(device, (17, 37, 127, 577), (54, 97, 512, 2048), page_size, (32, 4), 128, options=options)
-    step.cache.nan_to_num_()
-    wrapper = theirs.BatchPrefillWithPagedKVCacheWrapper(workspace(device, 128 << 20).zero_(), backend="fa2")
-    assert_close(step.run(step.paged()), step.run(step.paged(wrapper)))
+E4M3 = torch.float8_e4m3fn
 
 
 def test_rows_that_see_no_key_give_zeros(device):
     step = Step(device, (5, 0, 2), (3, 4, 0), options={"causal": True})
-    for wrapper in step.paged(), step.ragged():
-        assert_close(step.run(wrapper), step.expected())
+    for result in step.run(step.paged()), step.run(step.ragged()), step.singly():
+        step.check(result)
 
 
 def test_an_empty_batch_gives_an_empty_output(device):
@@ -88,7 +32,7 @@ def test_host_arrays_and_unlisted_indices_are_accepted(device):
     arrays = {name: array.cpu() for name, array in step.arrays.items()}
     arrays["paged_kv_indices"] = torch.cat([int32([-1]), arrays["paged_kv_indices"], int32([10**9])])
     arrays["paged_kv_indptr"] = arrays["paged_kv_indptr"] + 1
-    assert_close(step.run(step.paged(**arrays, seq_lens=int32(step.lengths))), step.expected())
+    step.check(step.run(step.paged(**arrays, seq_lens=int32(step.lengths))))
 
 
 def test_alibi_has_flashinfers_slopes_for_any_head_count(device):
@@ -103,7 +47,7 @@ def test_out_and_lse_are_filled_in_the_base_and_layout_asked_for(device):
     result = step.run(step.paged(), out=out, lse=lse, lse_base="ln", lse_layout="HN")
     assert result[0] is out
     assert result[1] is lse
-    assert_close((out, lse.T / math.log(2)), step.expected())
+    step.check((out, lse.T / math.log(2)))
 
 
 def test_float_scales_apply_to_a_16_bit_cache(device):
@@ -123,6 +67,64 @@ def test_an_fp8_cache_may_have_scales_for_each_token(device):
     scales = 2.0 ** -(torch.arange(40, device=device).view(2, 20, 1) % 3)
     result = step.run(step.ragged(use_token_head_sf=True), kv_cache_sf=scales.unbind(), k_scale=None, v_scale=None)
     assert_close(result, step.expected(k_scale=scales[0, ..., None], v_scale=scales[1, ..., None]))
+
+
+def test_float_scales_of_an_fp8_cache_may_change_from_run_to_run(device):
+    step = Step(device, (2,), (20,), kv_dtype=E4M3)
+    wrapper = step.paged()
+    for v_scale in 0.5, 1.0, 0.5:
+        step.check(step.run(wrapper, v_scale=v_scale), v_scale=v_scale)
+
+
+@pytest.mark.parametrize("pattern", ["custom_mask", "packed_custom_mask", "items"])
+def test_patterns_may_come_from_the_host_and_take_the_place_of_causal(device, pattern):
+    step = Step(device, (5, 0, 3, 2), (9, 4, 3, 0), options={"causal": pattern != "items"}, pattern=pattern)
+    arguments = {name: value.cpu() for name, value in step.pattern_arguments().items() if torch.is_tensor(value)}
+    step.check(step.run(step.paged(**arguments)))
+
+
+def test_a_packed_mask_wins_over_a_boolean_one(device):
+    step = Step(device, pattern="packed_custom_mask")
+    step.check(step.run(step.ragged(custom_mask=torch.zeros(101, dtype=torch.bool, device=device))))
+
+
+def test_a_single_call_takes_a_matrix_with_any_strides(device):
+    step = Step(device, (10,), (20,), pattern="custom_mask")
+    step.matrices = [torch.arange(200).view(20, 10).T % 3 == 0]
+    step.check(step.singly(custom_mask=step.matrices[0].to(device)))
+
+
+def test_the_last_row_of_places_may_be_short(device):
+    step = Step(device, pattern="items")
+    step.items = [(10, [0, 1, 2, 3, 0, 1, 0, 1, 2, 3]), (3, [0, 1, 2, 3])]
+    step.check(step.run(step.paged(token_pos_in_items_ptr=step.pattern_arguments()["token_pos_in_items_ptr"][:14])))
+
+
+@pytest.mark.parametrize("name", ["q_position_offsets", "k_position_offsets"])
+def test_either_position_offset_may_come_alone(device, name):
+    step = Step(device, options={"pos_encoding_mode": "ROPE_LLAMA", name: int32([100_000, 3])})
+    step.check(step.run(step.paged()))
+
+
+def test_skip_softmax_reports_what_it_skipped_and_a_factor_of_zero_is_dense(device):
+    """A batch large enough not to be split, in which the last 128 keys of each request outweigh the others by e^20."""
+    count = 300 if device.type == "cuda" else 1
+    step = Step(device, (1,) * count, (1536,) * count, heads=(1, 1))
+    step.q[..., 0], step.k[..., 0] = 16, -10
+    step.k.view(count, 1536, -1)[:, -128:, 0] = 0
+    step.fill(step.cache)
+    paged, ragged = step.paged(), step.ragged()
+    for call in partial(step.run, paged), partial(step.run, ragged):
+        tally = torch.zeros(2, dtype=torch.int64, device=device)
+        step.check(call(skip_softmax_threshold_scale_factor=1e-3, skip_softmax_tally=tally))
+        assert 0 < tally[1] < tally[0] == 12 * count
+    assert all(map(torch.equal, step.run(paged, skip_softmax_threshold_scale_factor=0.0), step.run(paged)))
+
+
+def test_a_single_call_may_skip(device):
+    step, tally = Step(device, (3,), (200,)), torch.zeros(2, dtype=torch.int64, device=device)
+    step.check(step.singly(skip_softmax_threshold_scale_factor=1e-7, skip_softmax_tally=tally))
+    assert tally.tolist() == [2, 0]
 
 
 def test_a_long_prefix_and_a_short_suffix_merge_by_their_true_weights(device):
@@ -146,7 +148,9 @@ def test_merging_two_halves_gives_the_whole_even_if_they_are_empty(device, dtype
 
     (v_a, s_a), (v_b, s_b) = state(visible & early), state(visible & ~early)
     v_a[0] = math.nan
-    assert_close(flashinfer.merge_state(v_a.to(dtype), s_a, v_b.to(dtype), s_b), state(visible))
+    output, lse = flashinfer.merge_state(v_a.to(dtype), s_a, v_b.to(dtype), s_b)
+    assert output.dtype == dtype
+    assert_close((output.half() if dtype == torch.float32 else output, lse), state(visible))
 
 
 @pytest.mark.parametrize("block_size", [1, 5, 16])

@@ -1,4 +1,4 @@
-"""Runs one layer: FlashInfer's layouts and scales on the way in, and its form of the LSE on the way out."""
+"""Runs one layer: FlashInfer's layouts on the way in, and its form of the LSE on the way out."""
 
 import math
 from typing import NamedTuple
@@ -6,31 +6,32 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paged_prefill.attention import PagedAttention
-from paged_prefill.cache import ROW_ALIGNMENT, KVCache
-from paged_prefill.checks import check_vector, check_view
-from paged_prefill.flashinfer.options import Scores, check_choice, refuse
-from paged_prefill.geometry import Geometry
+from paged_prefill import Geometry, KVCache, PagedAttention, SkipSoftmax
+from paged_prefill.cache import ROW_ALIGNMENT
+from paged_prefill.checks import check_view
+from paged_prefill.flashinfer.options import Scores, check_choice, in_their_words
+from paged_prefill.flashinfer.scales import Scales
 
-Scale = float | Tensor | None
 Pair = Tensor | tuple[Tensor, Tensor]
 Result = Tensor | tuple[Tensor, Tensor]
 
 
-class Scales(NamedTuple):
-    """Each multiplies what is stored."""
+class Call(NamedTuple):
+    """The arguments of a run."""
 
-    q_scale: Scale
-    k_scale: Scale
-    v_scale: Scale
-
-
-class Outputs(NamedTuple):
+    q: Tensor
+    sides: dict[str, Tensor]
+    """The keys and the values, by the names that errors should give them."""
+    scales: Scales
+    sinks: Tensor | None
+    skip_factor: float | None
+    skip_tally: Tensor | None
+    return_lse: bool
     out: Tensor | None = None
     lse: Tensor | None = None
-    return_lse: bool = False
     lse_base: str = "log2"
     lse_layout: str = "NH"
+    kv_cache_sf: Pair | None = None
 
 
 def split_pair(name: str, pair: Pair) -> tuple[Tensor, ...]:
@@ -43,15 +44,35 @@ def split_pair(name: str, pair: Pair) -> tuple[Tensor, ...]:
     return pair
 
 
-def view_cache(
-    geometry: Geometry, device: torch.device, kv_layout: str, sides: dict[str, Tensor], kv_cache_sf: Pair | None = None
-) -> KVCache:
-    """`sides` is the keys and the values, by the names that errors should give them."""
-    paged, dtype, views = geometry.page_size is not None, geometry.cache_dtype, []
-    for (name, side), size in zip(sides.items(), (geometry.head_size, geometry.value_size), strict=True):
+def view_cache(call: Call, geometry: Geometry, kv_layout: str) -> KVCache:
+    paged, views = geometry.page_size is not None, []
+    for name, side in call.sides.items():
         if side.dim() != 3 + paged:
             raise ValueError(f"{name} must have {3 + paged} axes, not shape {list(side.shape)}")
-        view = side if paged else side[None]
+        views.append(side if paged else side.unsqueeze(0))
+    for scales in () if call.kv_cache_sf is None else split_pair("kv_cache_sf", call.kv_cache_sf):
+        views.append(scales if paged else scales.unsqueeze(0))
+        if views[-1].shape != views[0].shape[:3] or scales.dtype != torch.float32 or views[0].itemsize != 1:
+            raise ValueError("kv_cache_sf must be float32, and shaped like an 8-bit cache without its last axis")
+    return KVCache(*[view.transpose(1, 2) for view in views] if kv_layout == "NHD" else views)
+
+
+def diagnose(error: ValueError, call: Call, geometry: Geometry, device: torch.device, kv_layout: str) -> ValueError:
+    """Why a run was refused, in terms of the caller's arguments. A sound run is checked once, by the library."""
+    try:
+        check_view("q", call.q, (geometry.query_heads, geometry.head_size), geometry.dtype, device)
+        if call.out is not None:
+            check_view("out", call.out, (geometry.query_heads, geometry.value_size), geometry.dtype, device)
+        _check_sides(call.sides, geometry, device, kv_layout)
+    except ValueError as cause:
+        return cause
+    return in_their_words(error)
+
+
+def _check_sides(sides: dict[str, Tensor], geometry: Geometry, device: torch.device, kv_layout: str) -> None:
+    paged, dtype = geometry.page_size is not None, geometry.cache_dtype
+    for (name, side), size in zip(sides.items(), (geometry.head_size, geometry.value_size), strict=True):
+        view = side if paged else side.unsqueeze(0)
         tokens = geometry.page_size or view.shape[kv_layout.index("N") + 1]
         shape = (tokens, geometry.kv_heads, size) if kv_layout == "NHD" else (geometry.kv_heads, tokens, size)
         if view.shape[1:] != shape:
@@ -60,36 +81,9 @@ def view_cache(
                 f"{'page_size, ' * paged}num_kv_heads and the head size, but has shape {list(side.shape)}"
             )
         check_view(name, view, shape, dtype, device, ROW_ALIGNMENT // dtype.itemsize)
-        views.append(view)
-    if views[0].shape[:3] != views[1].shape[:3]:
+    keys, values = sides.values()
+    if keys.shape[:-1] != values.shape[:-1]:
         raise ValueError(f"{' and '.join(sides)} must hold as many tokens as each other")
-    for scales in () if kv_cache_sf is None else split_pair("kv_cache_sf", kv_cache_sf):
-        views.append(scales if paged else scales[None])
-        if views[-1].shape != views[0].shape[:3] or scales.dtype != torch.float32 or dtype.itemsize != 1:
-            raise ValueError("kv_cache_sf must be float32, and shaped like an 8-bit cache without its last axis")
-    return KVCache(*(view.transpose(1, 2) if kv_layout == "NHD" else view for view in views))
-
-
-def _apply_scales(cache: KVCache, scales: Scales) -> tuple[KVCache, float, float]:
-    """The cache with the scales that the kernel applies, and the factors left for the logits and for the output."""
-    q_factor, k_factor, v_factor = (1.0 if scale is None or isinstance(scale, Tensor) else scale for scale in scales)
-    if not 0 < q_factor * k_factor < math.inf:
-        raise ValueError(f"q_scale and k_scale must be positive and finite, not {q_factor} and {k_factor}")
-    tensors = {name: scale for name, scale in zip(Scales._fields, scales, strict=True) if isinstance(scale, Tensor)}
-    if cache.keys.itemsize > 1 or cache.key_scales is not None:
-        refuse("a tensor of scales beside a 16-bit cache or kv_cache_sf; pass a float", **tensors)
-        return cache, q_factor * k_factor, v_factor
-    device = cache.keys.device
-    for name, scale in tensors.items():
-        length = 1 if name == "q_scale" or scale.numel() == 1 else cache.keys.shape[1]
-        check_vector(name, scale, length, (torch.float32,), device)
-    key_scales, value_scales = (
-        tensors[name].view(-1) if name in tensors else torch.full((1,), factor, dtype=torch.float32, device=device)
-        for name, factor in (("k_scale", 1.0), ("v_scale", v_factor))
-    )
-    if "q_scale" in tensors:
-        key_scales = key_scales * tensors["q_scale"].view(1)
-    return cache._replace(key_scales=key_scales, value_scales=value_scales), q_factor * k_factor, 1.0
 
 
 def _provide(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, q: Tensor) -> Tensor:
@@ -103,30 +97,35 @@ def _provide(name: str, given: Tensor | None, shape: tuple[int, ...], dtype: tor
     return given
 
 
+def _skipping(factor: float | None, tally: Tensor | None) -> SkipSoftmax | None:
+    if factor is None and tally is not None:
+        raise ValueError("skip_softmax_tally needs skip_softmax_threshold_scale_factor")
+    if factor and not 0 < factor < math.inf:
+        raise ValueError(f"skip_softmax_threshold_scale_factor must be finite and not negative, not {factor}")
+    return SkipSoftmax(factor, tally) if factor else None
+
+
 def run_layer(
-    attention: PagedAttention, scores: Scores, q: Tensor, cache: KVCache, scales: Scales, sinks: Tensor | None,
-    outputs: Outputs,
-) -> Result:  # fmt: skip
-    geometry = attention.geometry
-    check_view("q", q, (geometry.query_heads, geometry.head_size), geometry.dtype, attention.device)
-    check_choice("lse_base", outputs.lse_base, "log2", "ln")
-    check_choice("lse_layout", outputs.lse_layout, "NH", "HN")
-    cache, logit_factor, output_factor = _apply_scales(cache, scales)
-    rows, heads, _ = q.shape
-    out = _provide("out", outputs.out, (rows, heads, geometry.value_size), geometry.dtype, q)
+    attention: PagedAttention, scores: Scores, call: Call, cache: KVCache, logit_factor: float, output_factor: float
+) -> Result:
+    geometry, q = attention.geometry, call.q
+    check_choice("lse_base", call.lse_base, "log2", "ln")
+    check_choice("lse_layout", call.lse_layout, "NH", "HN")
+    rows, heads = q.shape[0], geometry.query_heads
+    out = _provide("out", call.out, (rows, heads, geometry.value_size), geometry.dtype, q)
     lse = by_row = natural = None
-    if outputs.return_lse or outputs.lse is not None:
-        transposed = outputs.lse_layout == "HN"
-        lse = _provide("lse", outputs.lse, (heads, rows) if transposed else (rows, heads), torch.float32, q)
+    if call.return_lse or call.lse is not None:
+        transposed = call.lse_layout == "HN"
+        lse = _provide("lse", call.lse, (heads, rows) if transposed else (rows, heads), torch.float32, q)
         by_row = lse.T if transposed else lse
         natural = by_row if by_row.is_contiguous() else lse.new_empty(rows, heads)
     if rows:
         attention.run(
-            q, cache, out, scores.scale * logit_factor, natural,
-            soft_cap=scores.soft_cap, alibi_slopes=scores.slopes, sinks=sinks,
+            q, cache, out, scores.scale * logit_factor, natural, soft_cap=scores.soft_cap, alibi_slopes=scores.slopes,
+            sinks=call.sinks, rope=scores.rope, skip_softmax=_skipping(call.skip_factor, call.skip_tally),
         )  # fmt: skip
     if output_factor != 1:
         out *= output_factor
-    if natural is not None and (outputs.lse_base == "log2" or natural is not by_row):
-        torch.mul(natural, math.log2(math.e) if outputs.lse_base == "log2" else 1.0, out=by_row)
-    return (out, lse) if outputs.return_lse and lse is not None else out
+    if natural is not None and (call.lse_base == "log2" or natural is not by_row):
+        torch.mul(natural, math.log2(math.e) if call.lse_base == "log2" else 1.0, out=by_row)
+    return (out, lse) if call.return_lse and lse is not None else out

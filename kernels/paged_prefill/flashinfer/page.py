@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from paged_prefill.checks import check_device, check_indices
-from paged_prefill.flashinfer.batch import check_each, check_entries, counts_of, on_device, to_host
+from paged_prefill.flashinfer.arrays import Arrays, check_each, counts_of
 from paged_prefill.plan.survey import BLOCK, write_offsets
 
 
@@ -51,20 +51,21 @@ def block_sparse_indices_to_vector_sparse_offsets(
     check_device(device)
     check_indices("vector_sparse_offsets", vector_sparse_offsets, 1, torch.int32, device)
     check_indices("block_sparse_indices", block_sparse_indices, 1, torch.int32, device)
-    arrays = on_device(
+    arrays = Arrays(
         device, False, block_sparse_indptr=block_sparse_indptr, vector_sparse_indptr=vector_sparse_indptr,
         kv_lens=kv_lens,
     )  # fmt: skip
-    host = to_host(arrays)
+    arrays.fetch()
+    host = arrays.values
     check_each("kv_lens", "not be negative", host["kv_lens"] < 0)
     for name, indexed, tokens_each in (
         ("block_sparse_indptr", block_sparse_indices, block_size),
         ("vector_sparse_indptr", vector_sparse_offsets, 1),
     ):
-        check_entries(name, arrays[name], len(kv_lens) + 1)
+        arrays.check_entries(len(kv_lens) + 1, name)
         check_each(name, f"stay within the {len(indexed)} entries that it indexes", host[name][1:] > len(indexed))
         check_each(name, "leave room for kv_lens", counts_of(name, host[name]) * tokens_each < host["kv_lens"])
-    indptr, offsets_indptr, lengths = arrays.values()
+    indptr, offsets_indptr, lengths = arrays.tensors.values()
     _expand[(len(lengths),)](
         block_sparse_indices, indptr, vector_sparse_offsets, offsets_indptr, lengths, stride_block, stride_n,
         _Runs(block_size),

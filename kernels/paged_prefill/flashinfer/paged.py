@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from paged_prefill.flashinfer.batch import PageTable, on_device, restatements
-from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales, split_pair
-from paged_prefill.flashinfer.options import DataType, geometry_of, refuse, scores_of
-from paged_prefill.flashinfer.wrapper import Options, Wrapper
+from paged_prefill.flashinfer.arrays import Arrays, as_int32
+from paged_prefill.flashinfer.graphs import GraphMode
+from paged_prefill.flashinfer.layer import Call, Pair, Result, split_pair
+from paged_prefill.flashinfer.options import DataType, Options, Patterns, geometry_of, refuse, scores_of
+from paged_prefill.flashinfer.scales import Scale, Scales
+from paged_prefill.flashinfer.wrapper import Wrapper
 
 
 class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
@@ -22,14 +24,13 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         jit_args: list[Any] | None = None, jit_kwargs: dict[str, Any] | None = None, variant_owns_mask: bool = False,
         max_total_num_rows: int | None = None, *, batch_invariant: bool = False,
     ) -> None:  # fmt: skip
-        refuse("custom masks", custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf)
         refuse("JIT variants", jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
-        super().__init__(
-            float_workspace_buffer, kv_layout, backend, batch_invariant, use_cuda_graph, max_total_num_rows,
+        graph_mode = GraphMode.if_enabled(
+            use_cuda_graph, float_workspace_buffer.device, custom_mask_buf, mask_indptr_buf, max_total_num_rows,
             qo_indptr=qo_indptr_buf, paged_kv_indptr=paged_kv_indptr_buf, paged_kv_indices=paged_kv_indices_buf,
             paged_kv_last_page_len=paged_kv_last_page_len_buf,
         )  # fmt: skip
-        self._table = PageTable(self.device)
+        super().__init__(float_workspace_buffer, kv_layout, backend, batch_invariant, graph_mode)
 
     def plan(
         self, qo_indptr: Tensor, paged_kv_indptr: Tensor, paged_kv_indices: Tensor, paged_kv_last_page_len: Tensor,
@@ -44,13 +45,9 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         block_tables: Tensor | None = None, max_token_per_sequence: int | None = None,
         max_sequence_kv: int | None = None, fixed_split_size: int | None = None, disable_split_kv: bool = False,
         uniform_q_len: int | None = None, use_token_head_sf: bool = False, *, alibi_slopes: Tensor | None = None,
+        q_position_offsets: Tensor | None = None, k_position_offsets: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """Plan a step from int32 arrays on the host or the device. It synchronises once, so it cannot be captured."""
-        refuse("custom masks", custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
-        refuse(
-            "multi-item scoring", prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
-            token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr,
-        )  # fmt: skip
+        """Plan a step from int32 arrays on the host or the device. Outside graph mode, the latter cost a sync."""
         refuse("a second list of pages beside paged_kv_indices", block_tables=block_tables)
         if page_size is None:
             raise ValueError("page_size must be a positive integer, not None")
@@ -64,12 +61,17 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
             geometry, scores, causal, window_left, fixed_split_size, disable_split_kv, use_token_head_sf,
             max_sequence_kv,
         )  # fmt: skip
-        arrays = on_device(
+        patterns = Patterns(
+            custom_mask, packed_custom_mask, prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len,
+            max_item_len_ptr,
+        )  # fmt: skip
+        arrays = Arrays(
             self.device, non_blocking, qo_indptr=qo_indptr, paged_kv_indptr=paged_kv_indptr,
             paged_kv_indices=paged_kv_indices, paged_kv_last_page_len=paged_kv_last_page_len,
+            q_position_offsets=q_position_offsets, k_position_offsets=k_position_offsets,
+            **as_int32(prefix_len_ptr=prefix_len_ptr, seq_lens=seq_lens, seq_lens_q=seq_lens_q),
         )  # fmt: skip
-        restated = restatements(self.device, seq_lens=seq_lens, seq_lens_q=seq_lens_q)
-        self._plan(arrays, self._table.batch(arrays, restated, page_size), options)
+        self._plan(arrays, options, patterns)
 
     def run(
         self, q: Tensor, paged_kv_cache: Pair, *args: object, q_scale: Scale = None, k_scale: Scale = None,
@@ -77,19 +79,21 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         lse_base: str = "log2", lse_layout: str = "NH", enable_pdl: bool | None = None, window_left: int | None = None,
         sinks: Tensor | None = None, kv_cache_sf: Pair | None = None,
         skip_softmax_threshold_scale_factor: float | None = None, use_fp16_softmax: bool | None = None,
-        uses_spcompress: bool | None = None,
+        uses_spcompress: bool | None = None, skip_softmax_tally: Tensor | None = None,
     ) -> Result:  # fmt: skip
         """One layer's output `[rows, num_qo_heads, head_dim_vo]`, or with `return_lse` that and its LSE."""
         refuse("JIT variants or fp8 queries, which extra positional arguments serve", args=args)
-        refuse("skip-softmax", skip_softmax_threshold_scale_factor=skip_softmax_threshold_scale_factor)
         refuse("sparse compression", uses_spcompress=uses_spcompress)
         planned = self._last_plan().options.window_left
         if window_left not in (None, planned):
             raise ValueError(f"window_left must be the planned {planned}, not {window_left}")
         keys, values = split_pair("paged_kv_cache", paged_kv_cache)
         sides = {"K of paged_kv_cache": keys, "V of paged_kv_cache": values}
-        outputs = Outputs(out, lse, return_lse, lse_base, lse_layout)
-        return self._run(q, sides, kv_cache_sf, Scales(q_scale, k_scale, v_scale), sinks, outputs)
+        call = Call(
+            q, sides, Scales(q_scale, k_scale, v_scale), sinks, skip_softmax_threshold_scale_factor,
+            skip_softmax_tally, return_lse, out, lse, lse_base, lse_layout, kv_cache_sf,
+        )  # fmt: skip
+        return self._run(call)
 
     begin_forward = plan
     run_return_lse = functools.partialmethod(run, return_lse=True)

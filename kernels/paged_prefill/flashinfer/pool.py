@@ -42,9 +42,5 @@ class Pool:
         return PagedAttention(*sizing, mask=mask, batch_invariant=batch_invariant, scratch=self._scratch)
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def covers(limits: Limits, needed: Limits) -> bool:
     return limits.requests >= needed.requests and limits.tokens >= needed.tokens and limits.context >= needed.context

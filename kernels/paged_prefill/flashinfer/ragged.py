@@ -5,10 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from paged_prefill.flashinfer.batch import on_device, ragged_batch, restatements
-from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales
-from paged_prefill.flashinfer.options import DataType, geometry_of, refuse, scores_of
-from paged_prefill.flashinfer.wrapper import Options, Wrapper
+from paged_prefill.flashinfer.arrays import Arrays, as_int32
+from paged_prefill.flashinfer.graphs import GraphMode
+from paged_prefill.flashinfer.layer import Call, Pair, Result
+from paged_prefill.flashinfer.options import DataType, Options, Patterns, geometry_of, refuse, scores_of
+from paged_prefill.flashinfer.scales import Scale, Scales
+from paged_prefill.flashinfer.wrapper import Wrapper
 
 
 class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
@@ -21,12 +23,12 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         jit_args: list[Any] | None = None, jit_kwargs: dict[str, Any] | None = None, variant_owns_mask: bool = False,
         *, batch_invariant: bool = False,
     ) -> None:  # fmt: skip
-        refuse("custom masks", custom_mask_buf=custom_mask_buf, mask_indptr_buf=mask_indptr_buf)
         refuse("JIT variants", jit_args=jit_args, jit_kwargs=jit_kwargs, variant_owns_mask=variant_owns_mask)
-        super().__init__(
-            float_workspace_buffer, kv_layout, backend, batch_invariant, use_cuda_graph, None,
+        graph_mode = GraphMode.if_enabled(
+            use_cuda_graph, float_workspace_buffer.device, custom_mask_buf, mask_indptr_buf,
             qo_indptr=qo_indptr_buf, kv_indptr=kv_indptr_buf,
         )  # fmt: skip
+        super().__init__(float_workspace_buffer, kv_layout, backend, batch_invariant, graph_mode)
 
     def plan(
         self, qo_indptr: Tensor, kv_indptr: Tensor, num_qo_heads: int, num_kv_heads: int, head_dim_qk: int,
@@ -41,13 +43,9 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
         max_token_per_sequence: int | None = None, max_sequence_kv: int | None = None, v_indptr: Tensor | None = None,
         o_indptr: Tensor | None = None, qo_indptr_cpu: Tensor | None = None, kv_indptr_cpu: Tensor | None = None,
         uniform_q_len: int | None = None, use_token_head_sf: bool = False, *, alibi_slopes: Tensor | None = None,
+        q_position_offsets: Tensor | None = None, k_position_offsets: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """Plan a step from int32 arrays on the host or the device. It synchronises once, so it cannot be captured."""
-        refuse("custom masks", custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
-        refuse(
-            "multi-item scoring", prefix_len_ptr=prefix_len_ptr, token_pos_in_items_ptr=token_pos_in_items_ptr,
-            token_pos_in_items_len=token_pos_in_items_len, max_item_len_ptr=max_item_len_ptr,
-        )  # fmt: skip
+        """Plan a step from int32 arrays on the host or the device. Outside graph mode, the latter cost a sync."""
         geometry = geometry_of(
             num_qo_heads, num_kv_heads, head_dim_qk, head_dim_vo, None, q_data_type, kv_data_type, o_data_type
         )
@@ -58,24 +56,35 @@ class BatchPrefillWithRaggedKVCacheWrapper(Wrapper):
             geometry, scores, causal, window_left, fixed_split_size, disable_split_kv, use_token_head_sf,
             max_sequence_kv,
         )  # fmt: skip
-        arrays = on_device(self.device, non_blocking, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
-        restated = restatements(
-            self.device, seq_lens=seq_lens, seq_lens_q=seq_lens_q, v_indptr=v_indptr, o_indptr=o_indptr,
-            qo_indptr_cpu=qo_indptr_cpu, kv_indptr_cpu=kv_indptr_cpu,
+        patterns = Patterns(
+            custom_mask, packed_custom_mask, prefix_len_ptr, token_pos_in_items_ptr, token_pos_in_items_len,
+            max_item_len_ptr,
         )  # fmt: skip
-        self._plan(arrays, ragged_batch(arrays, restated), options)
+        optional = as_int32(
+            prefix_len_ptr=prefix_len_ptr, seq_lens=seq_lens, seq_lens_q=seq_lens_q, v_indptr=v_indptr,
+            o_indptr=o_indptr, qo_indptr_cpu=qo_indptr_cpu, kv_indptr_cpu=kv_indptr_cpu,
+        )  # fmt: skip
+        arrays = Arrays(
+            self.device, non_blocking, qo_indptr=qo_indptr, kv_indptr=kv_indptr,
+            q_position_offsets=q_position_offsets, k_position_offsets=k_position_offsets, **optional,
+        )  # fmt: skip
+        self._plan(arrays, options, patterns)
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, *args: object, q_scale: Scale = None, k_scale: Scale = None,
         v_scale: Scale = None, o_scale: float | None = None, out: Tensor | None = None, lse: Tensor | None = None,
         return_lse: bool = False, lse_base: str = "log2", lse_layout: str = "NH", enable_pdl: bool | None = None,
         kv_cache_sf: Pair | None = None, sinks: Tensor | None = None,
+        skip_softmax_threshold_scale_factor: float | None = None, skip_softmax_tally: Tensor | None = None,
     ) -> Result:  # fmt: skip
         """One layer's output `[rows, num_qo_heads, head_dim_vo]`, or with `return_lse` that and its LSE."""
         refuse("JIT variants or fp8 queries, which extra positional arguments serve", args=args)
         refuse("a quantised output here", o_scale=o_scale not in (None, 1.0))
-        outputs = Outputs(out, lse, return_lse, lse_base, lse_layout)
-        return self._run(q, {"k": k, "v": v}, kv_cache_sf, Scales(q_scale, k_scale, v_scale), sinks, outputs)
+        call = Call(
+            q, {"k": k, "v": v}, Scales(q_scale, k_scale, v_scale), sinks, skip_softmax_threshold_scale_factor,
+            skip_softmax_tally, return_lse, out, lse, lse_base, lse_layout, kv_cache_sf,
+        )  # fmt: skip
+        return self._run(call)
 
     begin_forward = plan
     run_return_lse = functools.partialmethod(run, return_lse=True)

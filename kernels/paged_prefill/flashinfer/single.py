@@ -1,26 +1,47 @@
-"""One request, planned and run in one call, with no synchronisation."""
+"""One request, planned and run in one call."""
 
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from paged_prefill.flashinfer.layer import Outputs, Pair, Result, Scale, Scales, run_layer, view_cache
-from paged_prefill.flashinfer.options import check_layout_and_backend, geometry_of, mask_of, refuse, scores_of
-from paged_prefill.flashinfer.pool import Pool, is_capturing
-from paged_prefill.geometry import Limits
+from paged_prefill.flashinfer.arrays import Arrays, as_int32
+from paged_prefill.flashinfer.graphs import is_capturing
+from paged_prefill.flashinfer.layer import Call, Pair, Result
+from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and_backend, geometry_of, refuse, scores_of
+from paged_prefill.flashinfer.scales import Scale, Scales
+from paged_prefill.flashinfer.sizes import count_requests
+from paged_prefill.flashinfer.wrapper import Wrapper
 
 
-@functools.lru_cache(maxsize=4)
-def _pool_of(device: torch.device, stream: torch.cuda.Stream | None) -> Pool:
-    """An instance serves one stream at a time."""
-    return Pool(torch.empty(0, dtype=torch.uint8, device=device))
+class _SingleWrapper(Wrapper):
+    def __init__(self, device: torch.device, kv_layout: str) -> None:
+        super().__init__(torch.empty(0, dtype=torch.uint8, device=device), kv_layout, "auto")
+
+    def __call__(self, call: Call, length: int, arrays: Arrays, options: Options, patterns: Patterns) -> Result:
+        for name, end in ("qo_indptr", call.q.shape[0]), ("kv_indptr", length):
+            # Made on the device, since a graph would keep reading an array on the host.
+            step = max(end, 1)
+            ends = torch.arange(0, 2 * step, step, dtype=torch.int32, device=self.device)
+            arrays.tensors[name], arrays.values[name] = ends if end else ends.zero_(), np.array([0, end])
+        requests = count_requests(arrays)
+        if "prefix_len_ptr" in arrays.tensors and not is_capturing(self.device):
+            arrays.fetch()
+        self._plan_as_known(arrays, requests, options, patterns)
+        return self._run(call)
 
 
-def _current_pool(device: torch.device) -> Pool:
+@functools.lru_cache(maxsize=8)
+def _kept_wrapper(device: torch.device, kv_layout: str, stream: torch.cuda.Stream | None) -> _SingleWrapper:
+    """A wrapper serves one stream at a time."""
+    return _SingleWrapper(device, kv_layout)
+
+
+def _current_wrapper(device: torch.device, kv_layout: str) -> _SingleWrapper:
     if is_capturing(device):
-        return _pool_of.__wrapped__(device, None)  # A graph must own its buffers: a kept pool may replace them.
-    return _pool_of(device, torch.cuda.current_stream(device) if device.type == "cuda" else None)
+        return _SingleWrapper(device, kv_layout)  # A graph must own its buffers: a kept wrapper may replace them.
+    return _kept_wrapper(device, kv_layout, torch.cuda.current_stream(device) if device.type == "cuda" else None)
 
 
 def single_prefill_with_kv_cache(
@@ -31,27 +52,34 @@ def single_prefill_with_kv_cache(
     window_left: int = -1, logits_soft_cap: float | None = None, rope_scale: float | None = None,
     rope_theta: float | None = None, backend: str = "auto", return_lse: bool = False, kv_cache_sf: Pair | None = None,
     k_scale: Scale = None, v_scale: Scale = None, *, alibi_slopes: Tensor | None = None, sinks: Tensor | None = None,
+    prefix_len_ptr: Tensor | None = None, token_pos_in_items_ptr: Tensor | None = None,
+    q_position_offsets: Tensor | None = None, k_position_offsets: Tensor | None = None,
+    skip_softmax_threshold_scale_factor: float | None = None, skip_softmax_tally: Tensor | None = None,
 ) -> Result:  # fmt: skip
     """Attention of `q`, `[rows, heads, head size]`, whose rows are the last of the request that `k` and `v` hold."""
-    refuse("custom masks", custom_mask=custom_mask, packed_custom_mask=packed_custom_mask)
     refuse("fp8 queries; an fp8 cache takes k_scale and v_scale", scale_q=scale_q, scale_k=scale_k, scale_v=scale_v)
     refuse("NVFP4", kv_cache_sf=kv_cache_sf)
     check_layout_and_backend(kv_layout, backend)
     for name, tensor in ("q", q), ("k", k), ("v", v):
         if tensor.dim() != 3:
             raise ValueError(f"{name} must have 3 axes, not shape {list(tensor.shape)}")
-    (rows, heads, head_size), device = q.shape, q.device
+    (_, heads, head_size), device = q.shape, q.device
     length, kv_heads = k.shape[kv_layout.index("N")], k.shape[kv_layout.index("H")]
     geometry = geometry_of(heads, kv_heads, head_size, v.shape[2], None, q.dtype, k.dtype, o_dtype)
     scores = scores_of(
         geometry, device, sm_scale, logits_soft_cap, pos_encoding_mode, alibi_slopes, rope_scale, rope_theta
     )
-    cache = view_cache(geometry, device, kv_layout, {"k": k, "v": v})
-    needed = Limits(1, max(rows, 1), max(length, 1))
-    attention = _current_pool(device).fitting(geometry, mask_of(window_left), False, needed)
-    ends = torch.arange(2, dtype=torch.int32, device=device)
-    attention.plan(ends * rows, ends[1:] * length, ends[:1, None], bool(causal))
-    return run_layer(attention, scores, q, cache, Scales(None, k_scale, v_scale), sinks, Outputs(return_lse=return_lse))
+    arrays = Arrays(
+        device, True, q_position_offsets=q_position_offsets, k_position_offsets=k_position_offsets,
+        **as_int32(prefix_len_ptr=prefix_len_ptr),
+    )  # fmt: skip
+    patterns = Patterns(custom_mask, packed_custom_mask, prefix_len_ptr, token_pos_in_items_ptr)
+    call = Call(
+        q, {"k": k, "v": v}, Scales(None, k_scale, v_scale), sinks, skip_softmax_threshold_scale_factor,
+        skip_softmax_tally, return_lse,
+    )  # fmt: skip
+    options = Options(geometry, scores, causal, window_left)
+    return _current_wrapper(device, kv_layout)(call, length, arrays, options, patterns)
 
 
 single_prefill_with_kv_cache_return_lse = functools.partial(single_prefill_with_kv_cache, return_lse=True)

@@ -1,0 +1,81 @@
+"""Checks the values of a batch's index arrays, as far as the host has seen them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from paged_prefill.flashinfer.arrays import Arrays, check_each, counts_of
+from paged_prefill.geometry import LONGEST_CONTEXT, MOST_REQUESTS, MOST_TOKENS
+
+PAGE_LIST = "paged_kv_indices"
+PER_REQUEST = ("paged_kv_last_page_len", "prefix_len_ptr", "q_position_offsets", "k_position_offsets")
+
+
+class Sizes(NamedTuple):
+    """In graph mode the host may not know them. They are then None, or 0."""
+
+    queries: np.ndarray | None
+    lengths: np.ndarray | None
+    rows: int
+    longest: int
+    extent: int
+    """How many pages the cache must have, or without pages how many rows."""
+
+
+def count_requests(arrays: Arrays) -> int:
+    requests = arrays.tensors["qo_indptr"].shape[0] - 1
+    if not 0 <= requests <= MOST_REQUESTS:
+        raise ValueError(f"qo_indptr must have from 1 to {MOST_REQUESTS + 1} entries, not {requests + 1}")
+    arrays.check_entries(requests + 1, "kv_indptr", "paged_kv_indptr")
+    arrays.check_entries(requests, *PER_REQUEST)
+    return requests
+
+
+def measure(arrays: Arrays, page_size: int | None) -> Sizes:
+    values, queries, rows = arrays.values, None, 0
+    if (qo_indptr := values.get("qo_indptr")) is not None:
+        queries, rows = counts_of("qo_indptr", qo_indptr), int(qo_indptr[-1])
+        if qo_indptr[0] or rows > MOST_TOKENS:
+            raise ValueError(f"qo_indptr must go from 0 to at most {MOST_TOKENS}, not from {qo_indptr[0]} to {rows}")
+    lengths, extent = _measure_pages(arrays, page_size) if page_size else _measure_rows(values.get("kv_indptr"))
+    longest = 0 if lengths is None else int(lengths.max(initial=0))
+    if longest > LONGEST_CONTEXT:
+        raise ValueError(
+            f"{'paged_' * bool(page_size)}kv_indptr must give a request at most {LONGEST_CONTEXT} keys, not {longest}"
+        )
+    kv_indptr = values.get("kv_indptr")
+    _check_restatements(
+        values, seq_lens=lengths, seq_lens_q=queries, v_indptr=kv_indptr, kv_indptr_cpu=kv_indptr,
+        o_indptr=qo_indptr, qo_indptr_cpu=qo_indptr,
+    )  # fmt: skip
+    return Sizes(queries, lengths, rows, longest, extent)
+
+
+def _measure_rows(indptr: np.ndarray | None) -> tuple[np.ndarray | None, int]:
+    return (None, 0) if indptr is None else (counts_of("kv_indptr", indptr), int(indptr[-1]))
+
+
+def _measure_pages(arrays: Arrays, page_size: int) -> tuple[np.ndarray | None, int]:
+    indptr, pages, last = map(arrays.values.get, ("paged_kv_indptr", PAGE_LIST, "paged_kv_last_page_len"))
+    counts, extent = None, 0
+    if indptr is not None:
+        counts, listed = counts_of("paged_kv_indptr", indptr), arrays.tensors[PAGE_LIST].shape[0]
+        if indptr[-1] > listed:
+            raise ValueError(f"{PAGE_LIST} must have the {indptr[-1]} entries of paged_kv_indptr, not {listed}")
+        if pages is not None and indptr[-1] > indptr[0]:
+            in_use = pages if PAGE_LIST in arrays.summarised else pages[indptr[0] : indptr[-1]]
+            extent = int(in_use.view(np.uint32).max()) + 1  # One pass finds a negative page too.
+            if extent > 1 << 31:
+                raise ValueError(f"{PAGE_LIST} must hold no negative page, but has {in_use.min()}")
+    if last is not None:
+        overfull_or_empty = (last > page_size) | (last < (0 if counts is None else counts > 0))
+        check_each("paged_kv_last_page_len", f"be from 1 to page_size ({page_size})", overfull_or_empty)
+    if counts is None or last is None:
+        return None, extent
+    return np.maximum(counts * page_size + (last - page_size), 0), extent
+
+
+def _check_restatements(values: dict[str, np.ndarray], **implied: np.ndarray | None) -> None:
+    for name, expected in implied.items():
+        if name in values and expected is not None and not np.array_equal(values[name], expected):
+            raise ValueError(f"{name} must be {expected}, as the other arguments imply, not {values[name]}")
