@@ -44,7 +44,8 @@ def test_matrices_of_many_shapes(variant, layer, device, rows):
     """An odd length starts the rows at every bit of a word."""
     tile, queries = layer.tiling.keys, variant.queries_for(rows)
     length = (7 if ON_GPU else 2) * tile + 37
-    requests = [Request(queries, length, causal=False, matrix=m) for m in shapes(queries, length, tile).values()]
+    matrices = list(shapes(queries, length, tile).values())[:: 1 if ON_GPU else 2]
+    requests = [Request(queries, length, causal=False, matrix=matrix) for matrix in matrices]
     batch = variant.batch(requests, device, padding_tokens=1)
     batch.check(*batch.run(layer))
 

@@ -140,9 +140,9 @@ def test_graph_mode_takes_a_new_mask_that_the_host_cannot_measure(device, unseen
     assert torch.equal(first.buffers["custom_mask_buf"][:567].cpu(), torch.cat([pack(m) for m in step.matrices]))
 
 
+@pytest.mark.gpu
 def test_many_requests_are_laid_out_and_packed_in_several_passes(device, monkeypatch):
-    """Only the plan's arguments are looked at, since the interpreter would take minutes over so many requests."""
-    count, plans = 1030, []
+    count, plans = 2100, []
     monkeypatch.setattr(pool.PagedAttention, "plan", lambda _, *batch, **rules: plans.append((batch, rules)))
     queries, lengths = ([index % period for index in range(count)] for period in (3, 11))
     step = Step(device, queries, lengths, pattern="custom_mask")

@@ -9,11 +9,15 @@ from torch import Tensor
 
 from paged_prefill.checks import check_indices
 
+OFFSETS = ("q_position_offsets", "k_position_offsets")
+"""Any value will do for these, so they are never fetched."""
+
 
 class Arrays:
     """int32 arrays by the name of their argument. Those that come from the host share one copy to the device."""
 
     def __init__(self, device: torch.device, non_blocking: bool, **arrays: Tensor | None) -> None:
+        self.device, self._non_blocking = device, non_blocking
         self.tensors: dict[str, Tensor] = {}
         """All of them, on the device."""
         self.values: dict[str, np.ndarray] = {}
@@ -31,12 +35,18 @@ class Arrays:
             # PyTorch keeps a pinned block until its copy has run, so the caller may reuse its arrays at once.
             staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
             np.concatenate(list(self.values.values()), out=staged.numpy())
-            copies = staged.to(device, non_blocking=non_blocking).split_with_sizes(sizes)
+            copies = self.upload(staged).split_with_sizes(sizes)
             self.tensors.update(zip(self.values, copies, strict=True))
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and is_capturing(self.device):
+            raise ValueError("a call that a CUDA graph captures must have all its tensors on the device")
+        return tensor.to(self.device, non_blocking=self._non_blocking)
 
     def fetch(self, **summaries: Tensor) -> None:
         """Bring the other arrays' values to the host, with one synchronisation. A summary stands for its array."""
-        missing = {name: array for name, array in (self.tensors | summaries).items() if name not in self.values}
+        arrays = (self.tensors | summaries).items()
+        missing = {name: array for name, array in arrays if name not in self.values and name not in OFFSETS}
         self.summarised = summaries.keys()
         if missing:
             joined = torch.cat(list(missing.values())).cpu().numpy()
@@ -47,6 +57,10 @@ class Arrays:
         for name in names:
             if name in self.tensors and (found := self.tensors[name].shape[0]) != entries:
                 raise ValueError(f"{name} must have {entries} entries for this batch, not {found}")
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def on_host(array: Tensor) -> bool:

@@ -85,7 +85,7 @@ class Packer:
     def __call__(self, mask: Tensor, packed: bool, batch: Batch) -> tuple[BitPattern, Tensor]:
         """The pattern, which is a copy, and the byte at which each matrix starts and the last one ends."""
         requests, count = batch.seq_lens.shape[0], mask.numel()
-        source = mask.to(batch.seq_lens.device, non_blocking=True).contiguous().view(-1).view(torch.uint8)
+        source = mask.contiguous().view(-1).view(torch.uint8)
         room = count if packed else count // 8 + requests
         bits = source.new_empty((room // WORD_BYTES + 1) * WORD_BYTES)
         byte_starts, flag_starts = (source.new_empty(requests + 1, dtype=torch.int64) for _ in range(2))

@@ -97,10 +97,6 @@ class GraphMode:
         self._extent = max(extent, self._extent or 0)
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def check_extent(geometry: Geometry, needed: int, extent: int) -> None:
     if needed > extent:
         if geometry.page_size:

@@ -29,7 +29,7 @@ def item_pattern(arrays: Arrays, sizes: Sizes, listed_places: Tensor, stride: in
             wanted[-1:] += missing
             check_each("token_pos_in_items_ptr", "have an entry for each key after the prefix", wanted > stride)
     [places] = as_int32(token_pos_in_items_ptr=listed_places).values()
-    places = places.to(device, non_blocking=True)
+    places = arrays.upload(places)
     if missing:
         places = torch.nn.functional.pad(places, (0, missing))
     return ItemPattern(prefix_lens, places.view(requests, stride))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from paged_prefill import KVCache
 from paged_prefill.checks import check_vector
-from paged_prefill.flashinfer.graphs import is_capturing
+from paged_prefill.flashinfer.arrays import is_capturing
 from paged_prefill.flashinfer.options import refuse
 
 MOST_CONSTANTS = 1024

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paged_prefill.flashinfer.arrays import Arrays, as_int32
-from paged_prefill.flashinfer.graphs import is_capturing
+from paged_prefill.flashinfer.arrays import Arrays, as_int32, is_capturing
 from paged_prefill.flashinfer.layer import Call, Pair, Result
 from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and_backend, geometry_of, refuse, scores_of
 from paged_prefill.flashinfer.scales import Scale, Scales
@@ -26,7 +25,7 @@ class _SingleWrapper(Wrapper):
             ends = torch.arange(0, 2 * step, step, dtype=torch.int32, device=self.device)
             arrays.tensors[name], arrays.values[name] = ends if end else ends.zero_(), np.array([0, end])
         requests = count_requests(arrays)
-        if "prefix_len_ptr" in arrays.tensors and not is_capturing(self.device):
+        if not is_capturing(self.device):
             arrays.fetch()
         self._plan_as_known(arrays, requests, options, patterns)
         return self._run(call)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paged_prefill.flashinfer.arrays import Arrays, check_each, counts_of
+from paged_prefill.flashinfer.arrays import OFFSETS, Arrays, check_each, counts_of
 from paged_prefill.geometry import LONGEST_CONTEXT, MOST_REQUESTS, MOST_TOKENS
 
 PAGE_LIST = "paged_kv_indices"
-PER_REQUEST = ("paged_kv_last_page_len", "prefix_len_ptr", "q_position_offsets", "k_position_offsets")
+PER_REQUEST = ("paged_kv_last_page_len", "prefix_len_ptr", *OFFSETS)
 
 
 class Sizes(NamedTuple):

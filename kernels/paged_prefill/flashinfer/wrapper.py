@@ -6,10 +6,10 @@ from torch import Tensor
 
 from paged_prefill import BitPattern, ItemPattern, PagedAttention
 from paged_prefill.checks import check_device
-from paged_prefill.flashinfer.arrays import Arrays
+from paged_prefill.flashinfer.arrays import OFFSETS, Arrays, is_capturing
 from paged_prefill.flashinfer.batch import Tabulator
 from paged_prefill.flashinfer.bits import Packer, check_mask
-from paged_prefill.flashinfer.graphs import GraphMode, check_extent, is_capturing
+from paged_prefill.flashinfer.graphs import GraphMode, check_extent
 from paged_prefill.flashinfer.items import item_pattern
 from paged_prefill.flashinfer.layer import Call, Result, diagnose, run_layer, view_cache
 from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and_backend, mask_of, refuse
@@ -71,7 +71,7 @@ class Wrapper:
         batch = self._tabulator.batch(arrays.tensors, requests, geometry.page_size, longest, attention.limits)
         causal = pattern is not None or (mask is None and bool(options.causal))
         if mask is not None:
-            pattern, mask_indptr = self._packer(mask, patterns.is_packed, batch)
+            pattern, mask_indptr = self._packer(arrays.upload(mask), patterns.is_packed, batch)
             if graph_mode:
                 graph_mode.fill_mask_buffers(pattern.bits, mask_indptr)
         if graph_mode:
@@ -109,7 +109,7 @@ class Wrapper:
 
 def _query_shifts(arrays: dict[str, Tensor], options: Options) -> Tensor | None:
     """Both encodings depend only on how far a query is from a key."""
-    of_queries, of_keys = arrays.get("q_position_offsets"), arrays.get("k_position_offsets")
+    of_queries, of_keys = map(arrays.get, OFFSETS)
     if (of_queries is not None or of_keys is not None) and not options.scores.has_positions:
         raise ValueError("q_position_offsets and k_position_offsets need pos_encoding_mode 'ROPE_LLAMA' or 'ALIBI'")
     if of_keys is None:
