@@ -1,9 +1,34 @@
 """The public function, and its choice of a path."""
 
+import torch
 from torch import Tensor
 
-from paged_prefill.sparse.call import describe_call
-from paged_prefill.sparse.portable import attend_by_token
+from paged_prefill.sparse.call import Call, Shape, describe_call
+from paged_prefill.sparse.hopper.rounds import attend_by_block, most_round_bytes, obstacle
+from paged_prefill.sparse.portable import attend_by_token, most_split_bytes
+from paged_prefill.tiling import KERNELS
+
+LONG_QUERY = 32
+MANY_PICKS = 8192
+
+
+def _inverts(call: Call, max_query_len: int, kernel: str) -> bool:
+    shape = call.shape
+    if kernel not in KERNELS:
+        raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
+    if max_query_len < 0:
+        raise ValueError(f"max_query_len must not be negative, but is {max_query_len}")
+    lacking = obstacle(shape, call.pages)
+    if kernel == "hopper" and lacking:
+        raise ValueError(f"kernel 'hopper' needs {lacking}; 'portable' does not")
+    pays = max_query_len >= LONG_QUERY and call.tokens * shape.kv_heads * shape.topk >= MANY_PICKS
+    return kernel == "hopper" or (kernel == "auto" and pays and not lacking)
+
+
+def scratch_bytes(tokens: int, heads: int, kv_heads: int, head_size: int, top_k: int, device: torch.device) -> int:
+    """A bound on what a call with up to `tokens` tokens allocates, whatever its cache. It is below 512 MiB."""
+    shape = Shape(heads // kv_heads, kv_heads, head_size, top_k, torch.bfloat16, torch.bfloat16, 0, "none", device)
+    return max(most_split_bytes(shape), 0 if obstacle(shape, 0) else most_round_bytes(tokens, shape))
 
 
 def block_sparse_attention(
@@ -20,6 +45,8 @@ def block_sparse_attention(
     output: Tensor,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    *,
+    kernel: str = "auto",
 ) -> None:
     """Causal attention of each token over the blocks of 128 keys that were picked for it and its KV head.
 
@@ -40,12 +67,12 @@ def block_sparse_attention(
         sm_scale: multiplies every dot product.
         output: like q. A token that sees no key, or lies past the last request, gets zeros.
         k_scale, v_scale: positive float32 factors of an fp8 cache: both scalars, or both [KV heads, pages * 128].
+        kernel: "hopper" inverts the picks and "portable" takes a token at a time. "auto" chooses from the shapes.
     """
     call = describe_call(
         q, kv_cache, topk_idx, block_table, cu_seqlens_q, seq_lens, prefix_lens, num_kv_heads, sm_scale, output,
         k_scale, v_scale,
     )  # fmt: skip
-    if max_query_len < 0:
-        raise ValueError(f"max_query_len must not be negative, but is {max_query_len}")
+    attend = attend_by_block if _inverts(call, max_query_len, kernel) else attend_by_token
     if call.tokens > 0:
-        attend_by_token(call)
+        attend(call)

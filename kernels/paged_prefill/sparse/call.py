@@ -38,6 +38,10 @@ class Shape:
     """What has a scale of its own: "none", "tensor" or "token"."""
     device: torch.device
 
+    @property
+    def quantised(self) -> bool:
+        return self.cache_dtype != self.dtype
+
 
 class Call(NamedTuple):
     shape: Shape
@@ -63,18 +67,6 @@ def chip_of(device: torch.device) -> int | str:
 @functools.cache
 def processors_of(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
-@functools.cache
-def _check_shape(shape: Shape) -> None:
-    if shape.dtype not in DTYPES:
-        raise ValueError(f"q must be bfloat16 or float16, not {shape.dtype}")
-    if shape.head_size not in HEAD_SIZES:
-        raise ValueError(f"q must have a head size in {HEAD_SIZES}, not {shape.head_size}")
-    allowed = shape.dtype, *FP8_DTYPES, *(AMD_FP8_DTYPES if isinstance(chip_of(shape.device), str) else ())
-    if shape.cache_dtype not in allowed:
-        raise ValueError(f"kv_cache must be one of {allowed}, not {shape.cache_dtype}")
-    check_fp8(shape.cache_dtype)
 
 
 def _scale_arguments(kv_cache: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> tuple[str, tuple]:
@@ -124,6 +116,10 @@ def describe_call(
     if q.dim() != 3:
         raise ValueError(f"q must have shape [tokens, heads, head size], not {list(q.shape)}")
     tokens, heads, head_size = q.shape
+    if q.dtype not in DTYPES:
+        raise ValueError(f"q must be bfloat16 or float16, not {q.dtype}")
+    if head_size not in HEAD_SIZES:
+        raise ValueError(f"q must have a head size in {HEAD_SIZES}, not {head_size}")
     if min(heads, num_kv_heads) <= 0 or heads % num_kv_heads:
         raise ValueError(f"q's {heads} heads must be a positive multiple of num_kv_heads ({num_kv_heads})")
     if not 0 < sm_scale < math.inf:
@@ -135,6 +131,10 @@ def describe_call(
         raise ValueError(
             f"topk_idx must have shape [{num_kv_heads}, at least {tokens}, at least 1], not {list(picked)}"
         )
+    allowed = q.dtype, *FP8_DTYPES, *(AMD_FP8_DTYPES if isinstance(chip_of(device), str) else ())
+    if kv_cache.dtype not in allowed:
+        raise ValueError(f"kv_cache must be one of {allowed}, not {kv_cache.dtype}")
+    check_fp8(kv_cache.dtype)
     cell = num_kv_heads, BLOCK, 2 * head_size
     check_view("kv_cache", kv_cache, cell, kv_cache.dtype, device, ROW_ALIGNMENT // kv_cache.itemsize)
     pages, (page_stride, head_stride, key_stride, _) = kv_cache.shape[0], kv_cache.stride()
@@ -143,7 +143,6 @@ def describe_call(
     scaled, scales = _scale_arguments(kv_cache, k_scale, v_scale)
     group = heads // num_kv_heads
     shape = Shape(group, num_kv_heads, head_size, picked[2], q.dtype, kv_cache.dtype, key_stride, scaled, device)
-    _check_shape(shape)
     check_view("q", q, (heads, head_size), q.dtype, device)
     check_view("output", output, (heads, head_size), q.dtype, device)
     if output.shape[0] != tokens:

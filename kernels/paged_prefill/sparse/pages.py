@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from paged_prefill.core.precision import widened
 from paged_prefill.core.views import CacheView, locate_slots
 from paged_prefill.sparse.picks import BLOCK
 
@@ -46,21 +45,11 @@ def locate_keys(cache: Cache, page: tl.tensor, kv_head: tl.tensor, rows: tl.tens
 
 
 @triton.jit
-def load_rows(
-    cache: Cache, SIDE: tl.constexpr, page: tl.tensor, kv_head: tl.tensor, rows: tl.tensor, channels: tl.tensor,
-    live: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Keys or values as the products take them. Rows that are not `live` are zero."""
-    stored = tl.load(locate_keys(cache, page, kv_head, rows, S) + SIDE * S.head_size + channels, live, 0.0)
-    factors = None
-    if S.scales == "token":
-        scales = cache.scales[SIDE]
-        slots = page * BLOCK + rows
-        factors = tl.load(scales.base + kv_head * scales.head_stride + slots * scales.slot_stride, live, 0.0)
-    return widened(stored, factors, DTYPE)
+def locate_scales(scales: Scales, page: tl.tensor, kv_head: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return scales.base + kv_head * scales.head_stride + (page * BLOCK + rows) * scales.slot_stride
 
 
 @triton.jit
 def common_scale(cache: Cache, SIDE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """The scale that `load_rows` leaves out, since it is cheaper to apply to scores or to results."""
+    """One scale for all keys goes onto the scores, and one for all values onto the results."""
     return tl.load(cache.scales[SIDE].base) if S.scales == "tensor" else 1.0

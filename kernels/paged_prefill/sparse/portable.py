@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from paged_prefill.core.precision import narrowed, product
+from paged_prefill.core.precision import narrowed, product, widened
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, normaliser, raise_top, weigh
 from paged_prefill.core.views import HeadsView, locate_heads
 from paged_prefill.launch import Launcher, entry_point
 from paged_prefill.sparse import pages, picks
 from paged_prefill.sparse.call import Call, Shape, chip_of, processors_of
-from paged_prefill.sparse.pages import KEYS, VALUES, common_scale, load_rows, view_cache
+from paged_prefill.sparse.pages import KEYS, VALUES, Cache, common_scale, locate_keys, locate_scales, view_cache
 from paged_prefill.sparse.picks import BLOCK, Picks, keys_of, page_of, resolve
 
 MOST_ROWS = 64
@@ -39,6 +39,18 @@ TILES = {
     90: Tiles(64, 2, (("num_warps", 4), ("num_stages", 3), ("launch_pdl", True)), overlaps=True),
 }
 OTHER_TILES = Tiles(64, 2, (("num_warps", 4), ("num_stages", 2)))
+
+
+@triton.jit
+def _load_rows(
+    cache: Cache, SIDE: tl.constexpr, page: tl.tensor, kv_head: tl.tensor, rows: tl.tensor, live: tl.tensor,
+    DTYPE: tl.constexpr, S: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    channels = SIDE * S.head_size + tl.arange(0, S.head_size)[None, :]
+    stored, scales = tl.load(locate_keys(cache, page, kv_head, rows, S) + channels, live, 0.0), None
+    if S.scales == "token":
+        scales = tl.load(locate_scales(cache.scales[SIDE], page, kv_head, rows), live, 0.0)
+    return widened(stored, scales, DTYPE)
 
 
 @triton.jit
@@ -89,8 +101,8 @@ def sparse_attention(
         code = tl.sum(tl.where(slots == step // SUB_TILES, codes, 0))
         page, rows = page_of(code), tl.cast(step * T.keys, tl.int32) % BLOCK + columns
         live = rows < keys_of(code)
-        keys = load_rows(cache, KEYS, page, kv_head, rows[:, None], channels, live[:, None], query.dtype, S)
-        values = load_rows(cache, VALUES, page, kv_head, rows[:, None], channels, live[:, None], query.dtype, S)
+        keys = _load_rows(cache, KEYS, page, kv_head, rows[:, None], live[:, None], query.dtype, S)
+        values = _load_rows(cache, VALUES, page, kv_head, rows[:, None], live[:, None], query.dtype, S)
         scores = tl.where(live[None, :], product(query, keys.T), -float("inf"))
         new_top = raise_top(scores, top, scale)
         weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
@@ -135,6 +147,11 @@ def _attention_launcher(shape: Shape, rows: int, tiles: Tiles) -> Launcher:
 @functools.cache
 def _merge_launcher(shape: Shape, padded: int, tiles: Tiles) -> Launcher:
     return Launcher(merge_splits, padded, tiles, shape, **dict(tiles.options, num_warps=1))
+
+
+def most_split_bytes(shape: Shape) -> int:
+    programs = TILES.get(chip_of(shape.device), OTHER_TILES).programs * processors_of(shape.device)
+    return programs * min(shape.group, MOST_ROWS) * (shape.head_size + 8) * torch.float32.itemsize
 
 
 def attend_by_token(call: Call, tiles: Tiles | None = None) -> None:

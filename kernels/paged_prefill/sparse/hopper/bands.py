@@ -1,0 +1,144 @@
+"""The kernel that writes the output. For each band it joins the tokens' parts, then attends to the shared blocks.
+
+The first is bound by memory and the second by arithmetic, and workers soon drift apart, so both go on at once.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, normaliser, raise_top, weigh
+from paged_prefill.core.views import HeadsView, locate_heads
+from paged_prefill.hopper.registers import ROWS, WARPGROUPS, accumulator_layout, rows_like, scale_rows, sector_layout
+from paged_prefill.hopper.ring import Ring
+from paged_prefill.launch import entry_point
+from paged_prefill.sparse import pages
+from paged_prefill.sparse.hopper.blocks import load_blocks, make_block_ring, make_staging
+from paged_prefill.sparse.hopper.parts import Parts, load_part
+from paged_prefill.sparse.hopper.queries import copied_rows, start_query, take_query
+from paged_prefill.sparse.hopper.step import SCORES, SWIZZLED, hide_keys, start_scores, start_sums
+from paged_prefill.sparse.pages import KEYS, VALUES, Cache, common_scale, view_cache
+from paged_prefill.sparse.tables import Round, Tables, count_bands
+
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
+STAGES = gl.constexpr(4)
+"""More would take the L1 cache that the loads of parts need while they are in flight."""
+
+
+@gluon.jit
+def _load_shared(ring: Ring, cache: Cache, span: gl.tuple, tables: Tables, K: gl.constexpr, S: gl.constexpr) -> None:
+    staging, turn = make_staging(cache, S), 0
+    for band in range(span[0], span[1], K.workers):
+        blocks = gl.load(tables.band_counts + 2 * band)
+        load_blocks(ring, staging, turn, cache, tables.shared_blocks + 2 * band * K.slots, blocks, S)
+        turn += 2 * blocks
+
+
+@gluon.jit
+def _locate_rows(band: gl.tensor, rows: gl.tensor, round: Round, K: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """Each row's token in the round, and whether there is one."""
+    tokens = band % count_bands(round, K) * K.band_tokens + rows // S.group
+    return tokens, (rows < K.band_tokens * S.group) & (tokens < round.tokens)
+
+
+@gluon.jit
+def _join_parts(
+    parts: Parts, first_part: gl.tensor, members: gl.tensor, counts: gl.tensor, most: gl.tensor, K: gl.constexpr,
+    S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    sums = gl.zeros([ROWS, S.head_size], gl.float32, accumulator_layout(S.head_size))
+    top, total = gl.full_like(counts, NOTHING_SEEN, dtype=gl.float32), gl.full_like(counts, 0, dtype=gl.float32)
+    for first in range(0, most, K.fold):
+        loaded: gl.tuple = ()
+        new_top = top
+        for part in gl.static_range(gl.constexpr(K.fold)):
+            loaded += (load_part(parts, first_part + first + part, members, first + part < counts, S),)
+        gl.barrier()  # Or ptxas would wait for half of the loads before it starts the others.
+        for part in gl.static_range(gl.constexpr(K.fold)):
+            new_top = gl.maximum(new_top, loaded[part][1])
+        sums, total, top = scale_rows(sums, decay(top, new_top)), total * decay(top, new_top), new_top
+        for part in gl.static_range(gl.constexpr(K.fold)):
+            weight = loaded[part][2] * decay(loaded[part][1], top)
+            sums, total = sums + scale_rows(loaded[part][0].to(gl.float32), weight), total + weight
+    return sums, top, total
+
+
+@gluon.jit
+def _attend_shared(
+    state: gl.tuple, query: gl.tensor, ring: Ring, turn: gl.tensor, scale: gl.tensor, record: gl.tensor,
+    rows: gl.tensor, tables: Tables, K: gl.constexpr, S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    sums, top, total = state
+    masked = gl.load(tables.shared_masked + record)
+    seen = gl.load(tables.shared_keys + record * K.band_tokens + rows // S.group, rows < K.band_tokens * S.group, 0)
+    scores, _ = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn), query])
+    ring.release(turn)
+    if masked != 0:
+        scores = hide_keys(scores, seen)
+    new_top = raise_top(scores, top, scale)
+    weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
+    total = total * factor + gl.sum(weights, 1)
+    sums, _ = warpgroup_mma_wait(0, deps=start_sums(weights, scale_rows(sums, factor), ring, turn + 1, True))
+    ring.release(turn + 1)
+    return sums, new_top, total
+
+
+@gluon.jit
+def _take_bands(
+    ring: Ring, queries: HeadsView, output: HeadsView, scales: gl.tuple, parts: Parts, span: gl.tuple,
+    first_head: gl.tensor, round: Round, tables: Tables, WARPGROUP: gl.constexpr, K: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    DTYPE: gl.constexpr = ring.parts[0].dtype
+    STORED: gl.constexpr = sector_layout(S.head_size)
+    buffer = gl.allocate_shared_memory(DTYPE, [ROWS, S.head_size], SWIZZLED)
+    rows, copied = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), WARPGROUP * ROWS + copied_rows(S)
+    turn = 0
+    for band in range(span[0], span[1], K.workers):
+        kv_head = band // count_bands(round, K)
+        blocks, most_parts = gl.load(tables.band_counts + 2 * band), gl.load(tables.band_counts + 2 * band + 1)
+        tokens, exists = _locate_rows(band, rows, round, K, S)
+        counts = gl.load(tables.part_counts + kv_head * round.tokens + tokens, exists, 0)
+        copied_tokens, copied_exists = _locate_rows(band, copied, round, K, S)
+        gl.barrier()
+        heads = kv_head * S.group + copied % S.group
+        start_query(buffer, queries, round.first_token + copied_tokens, heads, copied_exists, S, "")
+        first_part = ((kv_head - first_head) * round.tokens + tokens) * S.topk
+        state = _join_parts(parts, first_part, rows % S.group, counts, most_parts, K, S)
+        query = take_query(buffer)
+        for block in range(blocks):
+            state = _attend_shared(state, query, ring, turn, scales[KEYS], band * K.slots + block, rows, tables, K, S)
+            turn += 2
+        result = gl.convert_layout(scale_rows(state[0], normaliser(state[2]) * scales[VALUES]).to(DTYPE), STORED)
+        destinations = locate_heads(output, round.first_token + tokens, kv_head * S.group + rows % S.group)
+        channels = gl.arange(0, S.head_size, gl.SliceLayout(0, STORED))[None, :]
+        gl.store(rows_like(destinations, STORED) + channels, result, rows_like(exists, STORED))
+
+
+@entry_point(gluon.jit, *pages.UNALIGNED)
+def attend_bands(
+    kv_cache: gl.tensor, cache_page: gl.int64, cache_head: gl.int64,
+    k_scale: gl.tensor, k_head: gl.int64, k_slot: gl.int64, v_scale: gl.tensor, v_head: gl.int64, v_slot: gl.int64,
+    q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, chunk: gl.int32,
+    first_token: gl.int32, tokens: gl.int32, chunk_heads: gl.int32, chunk_tiles: gl.int32, bin_stride: gl.int32,
+    tables: Tables, parts: Parts, output: gl.tensor, output_token: gl.int64, output_head: gl.int64,
+    K: gl.constexpr, S: gl.constexpr,
+) -> None:  # fmt: skip
+    ring = make_block_ring(q.dtype.element_ty, K.bstages, WARPGROUPS, S)
+    cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
+    queries, outputs = HeadsView(q, tokens, q_token, q_head), HeadsView(output, tokens, output_token, output_head)
+    round, first_head = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride), chunk * chunk_heads
+    bands = count_bands(round, K)
+    span = first_head * bands + gl.program_id(0), (first_head + chunk_heads) * bands
+    gdc_wait()
+    gdc_launch_dependents()
+    scales = scale * common_scale(cache, KEYS, S), gl.to_tensor(common_scale(cache, VALUES, S))
+    gl.warp_specialize(
+        (
+            (_take_bands, (ring, queries, outputs, scales, parts, span, first_head, round, tables, 0, K, S)),
+            (_take_bands, (ring, queries, outputs, scales, parts, span, first_head, round, tables, 1, K, S)),
+            (_load_shared, (ring, cache, span, tables, K, S)),
+        ),
+        (4, 4),
+        (224, 56),
+    )
