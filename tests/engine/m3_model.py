@@ -47,9 +47,9 @@ M3 = MiniMaxM3(
         "num_hidden_layers": 3,
         "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
         "mlp_layer_types": ["dense"] * 3,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 2,
-        "index_n_heads": 2,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 4,
+        "index_n_heads": 4,
         "index_topk_blocks": 2,
         "max_position_embeddings": 2048,
         "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "partial_rotary_factor": 0.5},
@@ -57,5 +57,6 @@ M3 = MiniMaxM3(
     },
     {"selection of blocks": {"index_topk_blocks": 16}},
     torch.bfloat16,
-    {"block_size": 128, "max_model_len": 1024, "max_num_batched_tokens": 512, "kv_cache_memory_bytes": 2**26},
+    # Steps are long enough for the kernels that invert the picks.
+    {"block_size": 128, "max_model_len": 2048, "max_num_batched_tokens": 1024, "kv_cache_memory_bytes": 2**26},
 )

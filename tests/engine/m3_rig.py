@@ -10,15 +10,17 @@ import torch
 from vllm import EngineArgs, ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.forward_context import set_forward_context
+from vllm.forward_context import is_forward_context_available, set_forward_context
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from paged_prefill import reference
+from paged_prefill.sparse.attention import scratch_bytes
 from vllm_paged_prefill_plugin import BACKEND_NAME, M3_ARCHITECTURE, register
 
 BLOCK = 128
+CPU = torch.device("cpu")
 
 
 def modules_loaded_by_registering():
@@ -41,7 +43,8 @@ def run(*arguments, **options):
     attend, query_lens = minimax_m3.block_sparse_attention, []
 
     def record(*call, **keywords):
-        query_lens.append(call[7])
+        if is_forward_context_available():  # Not the builder's warm-up.
+            query_lens.append(call[7])
         attend(*call, **keywords)
 
     with patch.object(minimax_m3, "block_sparse_attention", record):
@@ -64,12 +67,24 @@ def inspect(model, rendezvous, steps, variants):
                 initialize_model_parallel()
             _, *layers = (block.self_attn for block in get_model(vllm_config=config).model.layers)
         modules = {part.__module__ for layer in layers for part in (layer.impl, layer.get_attn_backend())}
-        findings[name] = SimpleNamespace(modules=modules)
+        findings[name] = SimpleNamespace(modules=modules, **_profile(config, layers[-1]))
         if config.attention_config.backend:
             spec = layers[0].get_kv_cache_config(config).spec
-            builder = layers[0].get_attn_backend().get_builder_cls()(spec, [], config, torch.device("cpu"))
+            builder = layers[0].get_attn_backend().get_builder_cls()(spec, [layers[0].layer_name], config, CPU)
             findings[name].outputs = [_step(config, layers[0], builder, requests) for requests in steps]
     return findings
+
+
+def _profile(config, layer):
+    """The largest allocation when the layer runs without a cache, and what our function may need."""
+    states = torch.zeros(1, layer.hidden_size, dtype=torch.float16)
+    with set_forward_context(None, config), torch.profiler.profile(profile_memory=True) as profile:
+        layer(positions=torch.zeros(1), hidden_states=states)
+    tokens, kv_heads, top_k = layer.topk_indices_buffer.shape
+    return {
+        "profiled_bytes": max(event.cpu_memory_usage for event in profile.events()),
+        "scratch_bytes": scratch_bytes(tokens, layer.num_heads, kv_heads, layer.head_dim, top_k, CPU),
+    }
 
 
 def _step(config, layer, builder, requests):
@@ -87,6 +102,7 @@ def _step(config, layer, builder, requests):
     for pages, length in zip(table, lengths, strict=True):
         cache[reference.locate(pages, length, BLOCK)] = torch.randn(length, impl.num_kv_heads, 2 * impl.head_size)
     cache = cache.to(stored)
+    layer.kv_cache = cache.view(layer.kv_cache_torch_dtype)
     query = torch.randn(tokens, impl.num_heads, impl.head_size, dtype=torch.float16)
     expected = torch.zeros_like(query, dtype=torch.float64)
 
@@ -116,5 +132,5 @@ def _step(config, layer, builder, requests):
     )
     output = torch.full_like(query, torch.nan)
     with set_forward_context({layer.layer_name: builder.build(0, batch)}, config):
-        impl.forward(layer, query.flatten(1), cache.view(layer.kv_cache_torch_dtype), output.flatten(1))
+        impl.forward(layer, query.flatten(1), layer.kv_cache, output.flatten(1))
     return output.numpy(), expected.numpy()

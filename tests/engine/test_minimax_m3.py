@@ -17,7 +17,7 @@ STEPS = [
     [(1, 257), (0, 0)],  # Padded, as for a graph.
     [(2, 385), (2, 130)],  # Decodes, if the engine speculates.
 ]
-LENGTHS = 900, 400, 130, 9
+LENGTHS = 1300, 400, 130, 9
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def findings(on_cpu, model, tmp_path_factory):
-    variants = {name: M3.options | options for name, options in VARIANTS.items()}
+    variants = {name: M3.options | {"max_num_batched_tokens": 12} | options for name, options in VARIANTS.items()}
     return on_cpu("m3_rig.inspect", model, tmp_path_factory.mktemp("ranks") / "rendezvous", STEPS, variants)
 
 
@@ -50,6 +50,12 @@ def test_only_our_backend_takes_over_the_sparse_layers(findings):
 def test_a_sparse_layer_attends_to_the_indexers_picks(findings, variant):
     for output, expected in findings[variant].outputs:
         assert_rows_close(torch.from_numpy(output), torch.from_numpy(expected))
+
+
+@pytest.mark.xdist_group("m3")
+def test_the_pass_that_sizes_the_cache_allocates_the_scratch(findings):
+    assert findings["plain"].profiled_bytes >= findings["plain"].scratch_bytes > 0
+    assert findings["no backend named"].profiled_bytes < findings["plain"].scratch_bytes
 
 
 @pytest.fixture
