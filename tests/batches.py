@@ -68,6 +68,8 @@ class Batch:
     output_scale: torch.Tensor | None = None
     skip_softmax: SkipSoftmax | None = None
     fp8_queries: bool = False
+    score_deviation: float = 1.0
+    """The largest in a row. What the rounding after RoPE costs grows with it."""
 
     @property
     def metadata(self):
@@ -80,7 +82,8 @@ class Batch:
 
     @property
     def score_error(self):
-        return self.tanh_error + ("rope" in self.score_changes) * ROTATION_ERROR * torch.finfo(self.query.dtype).eps
+        of_rotation = ROTATION_ERROR * torch.finfo(self.query.dtype).eps * self.score_deviation
+        return self.tanh_error + ("rope" in self.score_changes) * of_rotation
 
     def locate(self, request):
         """Indexes a request's tokens: `cache.keys[batch.locate(0)]` is [length, KV heads, head size]."""

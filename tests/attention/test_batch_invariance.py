@@ -51,7 +51,8 @@ def test_whole_prefill_chunks_and_decodes_agree(variant, layer, device, spread_e
     """
     tokens, length = (300, 1400) if ON_GPU else (12, 262)
     batch = variant.batch([(tokens, length)], device)
-    batch.query[::spread_every] *= 16
+    batch.score_deviation = 16
+    batch.query[::spread_every] *= batch.score_deviation
     whole = batch.run(layer)
     batch.check(*whole)
     chunks = [(0, 0, 5), (0, 5, tokens - 2), (0, tokens - 2, tokens)]

@@ -18,12 +18,11 @@ from paged_prefill import SkipSoftmax, reference
 
 SKIPPERS = [variant for variant in VARIANTS if variant.skips]
 TILES = 40 if ON_GPU else 6
-GAP = 12
 COLD_KEY = -4.5  # Within the range of every cache.
 each_height = pytest.mark.parametrize("rows", [1, 50, 3 * WIDE_ROWS] if ON_GPU else [WIDE_ROWS])
 
 
-def banded_batch(variant, layer, device, requests, is_hot, factor, gap=GAP):
+def banded_batch(variant, layer, device, requests, is_hot, factor, gap=12):
     """Scores are standard normal in the key tiles for which `is_hot(tile, tiles)`, and `gap` lower in the others."""
     size, tile = variant.geometry.head_size, layer.tiling.keys
     channel = size // 2 - 1  # RoPE hardly turns it, or the last one, which is its partner.
@@ -37,6 +36,7 @@ def banded_batch(variant, layer, device, requests, is_hot, factor, gap=GAP):
 
     batch = variant.batch(requests, device, edit=edit)
     batch.query[..., channel] = round(gap / batch.scale / -COLD_KEY)
+    batch.score_deviation = gap / 2
     batch.skip_softmax = SkipSoftmax(factor, torch.zeros(2, dtype=torch.int64, device=device))
     return batch
 
@@ -45,8 +45,7 @@ def check_and_measure(batch, layer, output, lse):
     """Checks the results, and returns the share of the visible scores that they leave out."""
     arguments, options = batch.for_reference()
     sinks, seen, left_out = options.pop("sinks", None), 0, 0
-    # One large channel makes the cold scores, so its rounding after RoPE does not average out.
-    error = batch.score_error + ("rope" in options) * GAP * torch.finfo(output.dtype).eps
+    error = batch.score_error
     for tokens, scores, values in reference.paged_logits(*arguments, **options):
         visible, keys = scores != -torch.inf, torch.arange(len(values), device=output.device)
         dropped = visible & (output[tokens][..., keys // layer.tiling.keys] == 0).transpose(0, 1)

@@ -1,6 +1,5 @@
 """A call's index arrays: on the device for the kernels, and on the host for the checks."""
 
-from collections.abc import Collection
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -9,8 +8,11 @@ from torch import Tensor
 
 from paged_prefill.checks import check_indices
 
+HOST = torch.device("cpu")
+PAGE_LIST = "paged_kv_indices"
 OFFSETS = ("q_position_offsets", "k_position_offsets")
-"""Any value will do for these, so they are never fetched."""
+NEVER_FETCHED = (*OFFSETS, PAGE_LIST)
+"""Any value will do for an offset, and of a long list the checks need only a summary."""
 
 
 class Arrays:
@@ -22,11 +24,9 @@ class Arrays:
         """All of them, on the device."""
         self.values: dict[str, np.ndarray] = {}
         """Those that the host has seen."""
-        self.summarised: Collection[str] = ()
-        """Those of which `values` has only a summary."""
         for name, array in arrays.items():
             if array is not None:
-                check_indices(name, array, 1, torch.int32, array.device if array.is_cpu else device)
+                check_indices(name, array, 1, torch.int32, HOST if array.is_cpu else device)
                 self.tensors[name] = array
                 if on_host(array):
                     self.values[name] = array.numpy()
@@ -43,11 +43,10 @@ class Arrays:
             raise ValueError("a call that a CUDA graph captures must have all its tensors on the device")
         return tensor.to(self.device, non_blocking=self._non_blocking)
 
-    def fetch(self, **summaries: Tensor) -> None:
-        """Bring the other arrays' values to the host, with one synchronisation. A summary stands for its array."""
-        arrays = (self.tensors | summaries).items()
-        missing = {name: array for name, array in arrays if name not in self.values and name not in OFFSETS}
-        self.summarised = summaries.keys()
+    def fetch(self) -> None:
+        """Bring the other arrays' values to the host, with one synchronisation."""
+        arrays = self.tensors.items()
+        missing = {name: array for name, array in arrays if name not in self.values and name not in NEVER_FETCHED}
         if missing:
             joined = torch.cat(list(missing.values())).cpu().numpy()
             bounds = pairwise(accumulate((array.shape[0] for array in missing.values()), initial=0))
@@ -82,9 +81,12 @@ def check_each(name: str, expectation: str, wrong: np.ndarray) -> None:
 
 
 def counts_of(name: str, indptr: np.ndarray) -> np.ndarray:
-    if indptr[0] < 0:
+    if indptr.item(0) < 0:
         raise ValueError(f"{name} must not be negative, but starts at {indptr[0]}")
-    wide = indptr.astype(np.int64)
-    counts = wide[1:] - wide[:-1]
-    check_each(name, "never decrease", counts < 0)
-    return counts
+    starts, ends = indptr[:-1], indptr[1:]
+    check_each(name, "never decrease", ends < starts)
+    return ends - starts
+
+
+def largest(values: np.ndarray) -> int:
+    return values.item(values.argmax()) if values.size else 0  # On a few hundred, max() takes five times as long.

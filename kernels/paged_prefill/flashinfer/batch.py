@@ -3,17 +3,25 @@
 In graph mode nobody has checked their values. Whatever they are, the result is a batch that the planner can take.
 """
 
+import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from paged_prefill.geometry import Limits
+from paged_prefill.flashinfer.arrays import PAGE_LIST
+from paged_prefill.flashinfer.sizes import HIGHEST_PAGES
+from paged_prefill.geometry import MOST_REQUESTS
 from paged_prefill.launch import Launcher, entry_point
 
 BLOCK = tl.constexpr(1024)
+ANY_ROW = torch.iinfo(torch.int32).max
+ARRAYS = ("qo_indptr", "indptr", "indices", "last_page_lens")
+REPORTED = ("qo_indptr", "paged_kv_indptr", "paged_kv_last_page_len", HIGHEST_PAGES)
 
 
 class Batch(NamedTuple):
@@ -30,21 +38,35 @@ def _clamp(value: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor
 
 
 @triton.jit
+def _store_if_wanted(array: tl.tensor, places: tl.tensor, values: tl.tensor, exists: tl.tensor = None) -> None:
+    if array is not None:
+        tl.store(array + places, values, exists)
+
+
+@triton.jit
 def _share_of(indptr: tl.tensor, request: tl.tensor, listed: tl.tensor) -> tl.tuple:
     first = _clamp(tl.load(indptr + request), 0, listed)
     return first, _clamp(tl.load(indptr + request + 1), first, listed) - first
 
 
-@entry_point(triton.jit, "indptr", "indices")
-def _find_highest_pages(indptr: tl.tensor, indices: tl.tensor, listed: tl.int32, highest: tl.tensor) -> None:
-    """Pages compare as unsigned, so a request with a negative one reports that."""
+@entry_point(triton.jit, *ARRAYS)
+def _report(
+    qo_indptr: tl.tensor, indptr: tl.tensor, indices: tl.tensor, last_page_lens: tl.tensor, listed: tl.int32,
+    requests: tl.int32, report: tl.tensor, stride: tl.int32,
+) -> None:  # fmt: skip
+    """Fills the rows that `REPORTED` names. Pages compare as unsigned, so a negative one is the highest."""
     request = tl.program_id(0)
-    first, count = _share_of(indptr, request, listed)
-    found = tl.zeros([BLOCK], tl.uint32)
-    for start in range(0, count, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        found = tl.maximum(found, tl.load(indices + first + columns, columns < count, 0).to(tl.uint32, bitcast=True))
-    tl.store(highest + request, tl.max(found).to(tl.int32, bitcast=True))
+    tl.store(report + request, tl.load(qo_indptr + request))
+    tl.store(report + stride + request, tl.load(indptr + request))
+    if request < requests:
+        first, count = _share_of(indptr, request, listed)
+        highest = tl.zeros([BLOCK], tl.uint32)
+        for start in range(0, count, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            pages = tl.load(indices + first + columns, columns < count, 0)
+            highest = tl.maximum(highest, pages.to(tl.uint32, bitcast=True))
+        tl.store(report + 2 * stride + request, tl.load(last_page_lens + request))
+        tl.store(report + 3 * stride + request, tl.max(highest).to(tl.int32, bitcast=True))
 
 
 @triton.jit
@@ -60,14 +82,17 @@ def _restate_rows(qo_indptr: tl.tensor, cu_seqlens: tl.tensor, requests: tl.tens
         total += tl.sum(rows)
 
 
-@entry_point(triton.jit, "qo_indptr", "indptr", "indices", "last_page_lens")
+@entry_point(triton.jit, *ARRAYS, *(f"{name}_copy" for name in ARRAYS))
 def _tabulate(
     qo_indptr: tl.tensor, indptr: tl.tensor, indices: tl.tensor, last_page_lens: tl.tensor, listed: tl.int32,
     page_size: tl.int32, cu_seqlens: tl.tensor, seq_lens: tl.tensor, table: tl.tensor, width: tl.int32,
     requests: tl.int32, most_rows: tl.int32, longest: tl.int32,
+    qo_indptr_copy: tl.tensor, indptr_copy: tl.tensor, indices_copy: tl.tensor, last_page_lens_copy: tl.tensor,
 ) -> None:  # fmt: skip
     """One program for each request, and one more. Without `indices`, `indptr` counts rows."""
     request = tl.program_id(0)
+    _store_if_wanted(qo_indptr_copy, request, tl.load(qo_indptr + request))
+    _store_if_wanted(indptr_copy, request, tl.load(indptr + request))
     if request == requests:
         _restate_rows(qo_indptr, cu_seqlens, requests, most_rows)
     else:
@@ -81,35 +106,50 @@ def _tabulate(
                 columns = start + tl.arange(0, BLOCK)
                 pages = tl.load(indices + first + columns, columns < count)
                 tl.store(table + request.to(tl.int64) * width + columns, pages, columns < count)
-            length = (count - 1) * page_size + _clamp(tl.load(last_page_lens + request), 0, page_size)
+                _store_if_wanted(indices_copy, first + columns, pages, columns < count)
+            last = tl.load(last_page_lens + request)
+            _store_if_wanted(last_page_lens_copy, request, last)
+            length = (count - 1) * page_size + _clamp(last, 0, page_size)
         tl.store(seq_lens + request, _clamp(length, 0, longest))
 
 
 class Tabulator:
-    """Launches those kernels, on `Arrays.tensors`."""
+    """Launches those kernels for one wrapper, on `Arrays.tensors`. It fills graph mode's `buffers` on the way."""
 
-    def __init__(self) -> None:
-        self._find_highest_pages, self._tabulate = Launcher(_find_highest_pages), Launcher(_tabulate)
+    def __init__(self, device: torch.device, buffers: Collection[Tensor]) -> None:
+        copies = [*buffers, *[None] * (len(ARRAYS) - len(buffers))]
+        self._report, self._tabulate = Launcher(_report), Launcher(_tabulate, *copies)
+        self._device = device
+        self._batch: Batch | None = None
 
-    def highest_pages(self, arrays: dict[str, Tensor], requests: int) -> Tensor:
-        indices = arrays["paged_kv_indices"]
-        highest = indices.new_empty(requests)
-        if requests:
-            self._find_highest_pages(requests, arrays["paged_kv_indptr"], indices, indices.shape[0], highest)
-        return highest
+    @functools.cached_property
+    def _inbox(self) -> tuple[Tensor, np.ndarray]:
+        """The kernel writes straight to the host, which is quicker than a copy."""
+        inbox = torch.empty(len(REPORTED), MOST_REQUESTS + 1, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        return inbox, inbox.numpy()
+
+    def report(self, arrays: dict[str, Tensor], requests: int) -> dict[str, np.ndarray]:
+        """What the checks need of a paged batch, good until the next report. It synchronises."""
+        inbox, rows = self._inbox
+        self._report(requests + 1, arrays["qo_indptr"], *_page_arguments(arrays), requests, inbox, rows.shape[1])
+        if self._device.type == "cuda":
+            torch.accelerator.current_stream().synchronize()
+        return {name: rows[row, : requests + name.endswith("indptr")] for row, name in enumerate(REPORTED)}
 
     def batch(
-        self, arrays: dict[str, Tensor], requests: int, page_size: int | None, longest: int, limits: Limits
+        self, arrays: dict[str, Tensor], requests: int, page_size: int | None, longest: int, most_rows: int
     ) -> Batch:
-        """Requests are cut at `longest` keys. An instance serves either pages or rows."""
-        qo_indptr = arrays["qo_indptr"]
-        keys: tuple
-        if page_size:
-            indices, width = arrays["paged_kv_indices"], max(-(-longest // page_size), 1)
-            keys = arrays["paged_kv_indptr"], indices, arrays["paged_kv_last_page_len"], indices.shape[0], page_size
-        else:
-            keys, width = (arrays["kv_indptr"], None, None, torch.iinfo(torch.int32).max, 0), 1
-        new = qo_indptr.new_empty
-        batch = Batch(new(requests + 1), new(requests), new(requests, width))
-        self._tabulate(requests + 1, qo_indptr, *keys, *batch, width, requests, limits.tokens, longest)
+        """Requests are cut at `longest` keys. Only the planner reads the result, so the next batch may overwrite it."""
+        qo_indptr, batch = arrays["qo_indptr"], self._batch
+        keys = _page_arguments(arrays) if page_size else (arrays["kv_indptr"], None, None, ANY_ROW)
+        width = -(-longest // page_size) if page_size and longest else 1
+        if batch is None or batch.block_table.shape != (requests, width):
+            new = qo_indptr.new_empty
+            batch = self._batch = Batch(new(requests + 1), new(requests), new(requests, width))
+        self._tabulate(requests + 1, qo_indptr, *keys, page_size or 0, *batch, width, requests, most_rows, longest)
         return batch
+
+
+def _page_arguments(arrays: dict[str, Tensor]) -> tuple:
+    indices = arrays[PAGE_LIST]
+    return arrays["paged_kv_indptr"], indices, arrays["paged_kv_last_page_len"], indices.shape[0]

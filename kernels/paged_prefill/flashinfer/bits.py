@@ -1,5 +1,6 @@
 """Custom masks as the library's `BitPattern`, made on the device without reading any length on the host."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -67,7 +68,7 @@ def check_mask(mask: Tensor, packed: bool, sizes: Sizes, device: torch.device) -
         raise ValueError(f"{name} must be {dtype} on {device} or the host, not {mask.dtype} on {mask.device}")
     if sizes.queries is None or sizes.lengths is None:
         return mask.numel() if packed else -(-mask.numel() // 8)
-    flags = sizes.queries * sizes.lengths
+    flags = sizes.queries.astype(np.int64) * sizes.lengths
     packed_bytes = int(((flags + 7) // 8).sum())
     needed = packed_bytes if packed else int(flags.sum())
     if mask.numel() != needed or (not packed and mask.dim() > 1 and (sizes.lengths != mask.shape[-1]).any()):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from paged_prefill import Geometry, Limits, Mask, PagedAttention
 from paged_prefill.checks import check_indices
+from paged_prefill.flashinfer.arrays import PAGE_LIST
 from paged_prefill.flashinfer.pool import Pool, covers
-from paged_prefill.flashinfer.sizes import PAGE_LIST
 
 GRAPH_CONTEXT = 1 << 17
 """The longest request, unless the first plan has a longer one or gives `max_sequence_kv`."""
@@ -28,7 +28,7 @@ class GraphMode:
             check_indices("mask_indptr_buf", mask_buffers[1], 1, torch.int32, device)
             if len(mask_buffers[1]) != len(buffers["qo_indptr"]):
                 raise ValueError(f"mask_indptr_buf must be as long as qo_indptr_buf, not {len(mask_buffers[1])}")
-        self._buffers, self._mask_buffers, self._most_rows = buffers, mask_buffers, most_rows
+        self.buffers, self._mask_buffers, self._most_rows = buffers, mask_buffers, most_rows
         self._attention: PagedAttention | None = None
         self._extent: int | None = None
         """That of the largest cache that a graph captured. A replay cannot check it, so each plan does."""
@@ -52,7 +52,7 @@ class GraphMode:
         return cls(device, given, masks, max_total_num_rows)
 
     def check_batch(self, arrays: dict[str, Tensor], geometry: Geometry, extent: int, mask_bytes: int | None) -> None:
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.buffers.items():
             entries, room = arrays[name].shape[0], buffer.shape[0]
             if entries > room or (entries < room and name != PAGE_LIST):
                 raise ValueError(f"{name} has {entries} entries, but in graph mode {name}_buf fixes them at {room}")
@@ -76,18 +76,12 @@ class GraphMode:
                 )
             _check_limits(attention.limits, needed)
             return attention
-        room = len(self._buffers[PAGE_LIST]) * kind[0].page_size if kind[0].page_size else GRAPH_CONTEXT
+        room = len(self.buffers[PAGE_LIST]) * kind[0].page_size if kind[0].page_size else GRAPH_CONTEXT
         context = context or max(needed.context, min(room, GRAPH_CONTEXT))
         limits = replace(needed, tokens=self._most_rows or needed.tokens, context=context)
         _check_limits(limits, needed)
         self._attention = pool.make(*kind, limits)
         return self._attention
-
-    def fill_buffers(self, arrays: dict[str, Tensor]) -> None:
-        targets = dict(self._buffers)
-        if PAGE_LIST in targets:
-            targets[PAGE_LIST] = targets[PAGE_LIST][: arrays[PAGE_LIST].shape[0]]
-        torch._foreach_copy_(list(targets.values()), [arrays[name] for name in targets])
 
     def fill_mask_buffers(self, bits: Tensor, mask_indptr: Tensor) -> None:
         for buffer, source in zip(self._mask_buffers or (), (bits, mask_indptr), strict=True):

@@ -64,7 +64,7 @@ def block_sparse_indices_to_vector_sparse_offsets(
     ):
         arrays.check_entries(len(kv_lens) + 1, name)
         check_each(name, f"stay within the {len(indexed)} entries that it indexes", host[name][1:] > len(indexed))
-        check_each(name, "leave room for kv_lens", counts_of(name, host[name]) * tokens_each < host["kv_lens"])
+        check_each(name, "leave room for kv_lens", counts_of(name, host[name]) < -(-host["kv_lens"] // tokens_each))
     indptr, offsets_indptr, lengths = arrays.tensors.values()
     _expand[(len(lengths),)](
         block_sparse_indices, indptr, vector_sparse_offsets, offsets_indptr, lengths, stride_block, stride_n,

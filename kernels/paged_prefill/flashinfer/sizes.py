@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paged_prefill.flashinfer.arrays import OFFSETS, Arrays, check_each, counts_of
+from paged_prefill.flashinfer.arrays import OFFSETS, PAGE_LIST, Arrays, check_each, counts_of, largest
 from paged_prefill.geometry import LONGEST_CONTEXT, MOST_REQUESTS, MOST_TOKENS
 
-PAGE_LIST = "paged_kv_indices"
+HIGHEST_PAGES = "highest pages"
+"""Among the values, it stands for a list of pages that is on the device."""
 PER_REQUEST = ("paged_kv_last_page_len", "prefix_len_ptr", *OFFSETS)
 
 
@@ -34,11 +35,11 @@ def count_requests(arrays: Arrays) -> int:
 def measure(arrays: Arrays, page_size: int | None) -> Sizes:
     values, queries, rows = arrays.values, None, 0
     if (qo_indptr := values.get("qo_indptr")) is not None:
-        queries, rows = counts_of("qo_indptr", qo_indptr), int(qo_indptr[-1])
-        if qo_indptr[0] or rows > MOST_TOKENS:
+        queries, rows = counts_of("qo_indptr", qo_indptr), qo_indptr.item(-1)
+        if qo_indptr.item(0) or rows > MOST_TOKENS:
             raise ValueError(f"qo_indptr must go from 0 to at most {MOST_TOKENS}, not from {qo_indptr[0]} to {rows}")
     lengths, extent = _measure_pages(arrays, page_size) if page_size else _measure_rows(values.get("kv_indptr"))
-    longest = 0 if lengths is None else int(lengths.max(initial=0))
+    longest = 0 if lengths is None else largest(lengths)
     if longest > LONGEST_CONTEXT:
         raise ValueError(
             f"{'paged_' * bool(page_size)}kv_indptr must give a request at most {LONGEST_CONTEXT} keys, not {longest}"
@@ -52,27 +53,27 @@ def measure(arrays: Arrays, page_size: int | None) -> Sizes:
 
 
 def _measure_rows(indptr: np.ndarray | None) -> tuple[np.ndarray | None, int]:
-    return (None, 0) if indptr is None else (counts_of("kv_indptr", indptr), int(indptr[-1]))
+    return (None, 0) if indptr is None else (counts_of("kv_indptr", indptr), indptr.item(-1))
 
 
 def _measure_pages(arrays: Arrays, page_size: int) -> tuple[np.ndarray | None, int]:
-    indptr, pages, last = map(arrays.values.get, ("paged_kv_indptr", PAGE_LIST, "paged_kv_last_page_len"))
-    counts, extent = None, 0
-    if indptr is not None:
-        counts, listed = counts_of("paged_kv_indptr", indptr), arrays.tensors[PAGE_LIST].shape[0]
-        if indptr[-1] > listed:
-            raise ValueError(f"{PAGE_LIST} must have the {indptr[-1]} entries of paged_kv_indptr, not {listed}")
-        if pages is not None and indptr[-1] > indptr[0]:
-            in_use = pages if PAGE_LIST in arrays.summarised else pages[indptr[0] : indptr[-1]]
-            extent = int(in_use.view(np.uint32).max()) + 1  # One pass finds a negative page too.
+    values, counts, extent = arrays.values, None, 0
+    if (indptr := values.get("paged_kv_indptr")) is not None:
+        counts, first, end = counts_of("paged_kv_indptr", indptr), indptr.item(0), indptr.item(-1)
+        if end > (listed := arrays.tensors[PAGE_LIST].shape[0]):
+            raise ValueError(f"{PAGE_LIST} must have the {end} entries of paged_kv_indptr, not {listed}")
+        pages = values[PAGE_LIST][first:end] if PAGE_LIST in values else values.get(HIGHEST_PAGES)
+        if pages is not None and end > first:
+            extent = largest(pages.view(np.uint32)) + 1  # One pass finds a negative page too.
             if extent > 1 << 31:
-                raise ValueError(f"{PAGE_LIST} must hold no negative page, but has {in_use.min()}")
-    if last is not None:
-        overfull_or_empty = (last > page_size) | (last < (0 if counts is None else counts > 0))
-        check_each("paged_kv_last_page_len", f"be from 1 to page_size ({page_size})", overfull_or_empty)
-    if counts is None or last is None:
+                raise ValueError(f"{PAGE_LIST} must hold no negative page, but has {pages.min()}")
+    if (last := values.get("paged_kv_last_page_len")) is None:
         return None, extent
-    return np.maximum(counts * page_size + (last - page_size), 0), extent
+    overfull_or_empty = (last > page_size) | (last < (0 if counts is None else np.sign(counts)))
+    check_each("paged_kv_last_page_len", f"be from 1 to page_size ({page_size})", overfull_or_empty)
+    if counts is None:
+        return None, extent
+    return np.maximum(counts.astype(np.int64) * page_size + (last - page_size), 0), extent
 
 
 def _check_restatements(values: dict[str, np.ndarray], **implied: np.ndarray | None) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from paged_prefill import BitPattern, ItemPattern, PagedAttention
 from paged_prefill.checks import check_device
-from paged_prefill.flashinfer.arrays import OFFSETS, Arrays, is_capturing
+from paged_prefill.flashinfer.arrays import OFFSETS, PAGE_LIST, Arrays, is_capturing
 from paged_prefill.flashinfer.batch import Tabulator
 from paged_prefill.flashinfer.bits import Packer, check_mask
 from paged_prefill.flashinfer.graphs import GraphMode, check_extent
@@ -15,7 +15,7 @@ from paged_prefill.flashinfer.layer import Call, Result, diagnose, run_layer, vi
 from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and_backend, mask_of, refuse
 from paged_prefill.flashinfer.pool import Pool
 from paged_prefill.flashinfer.scales import Scaler
-from paged_prefill.flashinfer.sizes import PAGE_LIST, Sizes, count_requests, measure
+from paged_prefill.flashinfer.sizes import Sizes, count_requests, measure
 from paged_prefill.geometry import Limits
 
 
@@ -34,7 +34,8 @@ class Wrapper:
         check_device(workspace.device)
         self.device, self._kv_layout, self._batch_invariant = workspace.device, kv_layout, batch_invariant
         self._graph_mode, self._pool = graph_mode, Pool(workspace)
-        self._tabulator, self._packer, self._scaler = Tabulator(), Packer(), Scaler(self.device)
+        self._tabulator = Tabulator(self.device, graph_mode.buffers.values() if graph_mode else ())
+        self._packer, self._scaler = Packer(), Scaler(self.device)
         self._planned: Planned | None = None
 
     @property
@@ -47,8 +48,9 @@ class Wrapper:
         if self._graph_mode is None or self._planned is None:
             if is_capturing(self.device):
                 raise ValueError("plan() cannot be captured in a CUDA graph: capture run(), and plan before a replay")
-            summarise = PAGE_LIST in arrays.tensors and PAGE_LIST not in arrays.values
-            arrays.fetch(**{PAGE_LIST: self._tabulator.highest_pages(arrays.tensors, requests)} if summarise else {})
+            if PAGE_LIST in arrays.tensors and PAGE_LIST not in arrays.values:
+                arrays.values |= self._tabulator.report(arrays.tensors, requests)
+            arrays.fetch()
         self._plan_as_known(arrays, requests, options, patterns)
 
     def _plan_as_known(self, arrays: Arrays, requests: int, options: Options, patterns: Patterns) -> None:
@@ -67,15 +69,14 @@ class Wrapper:
         else:
             attention = self._pool.fitting(*kind, needed)
 
-        longest = attention.limits.context if sizes.lengths is None else sizes.longest
-        batch = self._tabulator.batch(arrays.tensors, requests, geometry.page_size, longest, attention.limits)
+        limits = attention.limits
+        longest = limits.context if sizes.lengths is None else sizes.longest
+        batch = self._tabulator.batch(arrays.tensors, requests, geometry.page_size, longest, limits.tokens)
         causal = pattern is not None or (mask is None and bool(options.causal))
         if mask is not None:
             pattern, mask_indptr = self._packer(arrays.upload(mask), patterns.is_packed, batch)
             if graph_mode:
                 graph_mode.fill_mask_buffers(pattern.bits, mask_indptr)
-        if graph_mode:
-            graph_mode.fill_buffers(arrays.tensors)
         attention.plan(*batch, causal, pattern=pattern, query_shifts=shifts)
         self._planned = Planned(attention, options, sizes)
 
