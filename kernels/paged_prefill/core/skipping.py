@@ -15,8 +15,9 @@ def least_weight(rows: Rows, layer: Layer) -> tl.tensor:
 
 
 @triton.jit
-def rows_that_need(scores: tl.tensor, top: tl.tensor, scale: tl.tensor, rows: Rows, layer: Layer) -> tl.tensor:
-    return exponent_of(tl.max(scores, 1), scale) >= top + tl.log2(least_weight(rows, layer))
+def is_needed(peaks: tl.tensor, least_exponents: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """It rounds as `raise_top` does, so a score that would raise the top always passes."""
+    return exponent_of(peaks, scale) >= least_exponents
 
 
 @triton.jit

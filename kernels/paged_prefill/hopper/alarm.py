@@ -3,17 +3,19 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from paged_prefill.hopper.scalars import SCALARS, read_scalar, write_scalar
+from paged_prefill.hopper.registers import WARPGROUPS
+from paged_prefill.hopper.scalars import SCALARS, read_scalar
 
-TOO_HEAVY, NEEDED, ABSTAINS = gl.constexpr(0), gl.constexpr(2), gl.constexpr(1)
+TOO_HEAVY, ABSTAINS, NEEDED, NEGLIGIBLE = map(gl.constexpr, range(4))
 
 
 @gluon.jit
-def make_alarm() -> gl.shared_memory_descriptor:
-    alarm = gl.allocate_shared_memory(gl.int32, [4], SCALARS)
-    write_scalar(alarm, TOO_HEAVY, -1)
-    write_scalar(alarm, NEEDED, -1)
-    return alarm
+def make_alarms() -> gl.tuple:
+    alarms: gl.tuple = ()
+    for _ in gl.static_range(WARPGROUPS):
+        never = gl.full([4], -1, gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        alarms += (gl.allocate_shared_memory(gl.int32, [4], SCALARS, never),)
+    return alarms
 
 
 @gluon.jit

@@ -21,8 +21,8 @@ class Rings(NamedTuple):
     value: Ring
     relay: gl.tuple
     """Empty unless `Memory.leading_parts`."""
-    verdicts: gl.tuple
-    """Empty unless `Memory.awaits_verdicts`."""
+    alarms: gl.tuple
+    """Where each warpgroup votes."""
 
 
 @gluon.jit

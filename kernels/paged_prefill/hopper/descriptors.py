@@ -35,14 +35,21 @@ def _describe(
     page_stride, head_stride, token_stride, _ = strides
     return TensorDescriptor(
         Address(address, dtype),
-        [pages, heads, max(page_size, 1), run, head_size],
+        [max(pages, 1), heads, max(page_size, 1), run, head_size],
         [page_stride, head_stride, token_stride, token_stride, 1],
         [1, 1, 1, run, slab],
         gl.NVMMASharedLayout(slab * dtype.itemsize, 8 * dtype.itemsize, rank=5),
     )
 
 
-def cache_descriptors(run: int, key_slab: int, value_slab: int, cache: KVCache) -> list[TensorDescriptor]:
-    """For keys and for values: `[page, KV head, row, box, channel]`. A box is one slab of channels wide."""
+def cache_descriptors(
+    run: int, key_slab: int, value_slab: int, cache: KVCache, spare: int = 0
+) -> list[TensorDescriptor]:
+    """For keys and for values: `[page, KV head, row, box, channel]`. A box is one slab of channels wide.
+
+    An empty cache has no address, and TMA faults on that even if it reads nothing. The `spare` address stands in.
+    """
     views = (cache.keys, key_slab), (cache.values, value_slab)
-    return [_describe(view.data_ptr(), view.dtype, view.shape, view.stride(), run, slab) for view, slab in views]
+    return [
+        _describe(view.data_ptr() or spare, view.dtype, view.shape, view.stride(), run, slab) for view, slab in views
+    ]

@@ -12,6 +12,7 @@ from paged_prefill.cache import KVCache
 from paged_prefill.core.layer import Layer
 from paged_prefill.core.views import CacheView, HeadsView
 from paged_prefill.geometry import Geometry
+from paged_prefill.hopper.alarm import make_alarms
 from paged_prefill.hopper.boxes import Stream
 from paged_prefill.hopper.buffers import Rings, make_staging_ring, make_tile_ring
 from paged_prefill.hopper.descriptors import cache_descriptors
@@ -22,7 +23,6 @@ from paged_prefill.hopper.registers import WARPGROUPS
 from paged_prefill.hopper.relay import make_relay
 from paged_prefill.hopper.ring import with_inlet
 from paged_prefill.hopper.rotate import ROTATING_WARPS, rotate_keys
-from paged_prefill.hopper.verdicts import make_verdicts
 from paged_prefill.hopper.warpgroup import compute
 from paged_prefill.hopper.widen import widen_cache
 from paged_prefill.launch import Launcher, entry_point
@@ -41,7 +41,9 @@ def prepare(
         "maxnreg": 128 if memory.values.staged or memory.rotates_in_place else 168,
         "launch_pdl": True,
     }
-    descriptors = partial(cache_descriptors, tiling.run, memory.keys.loaded_slab, memory.values.loaded_slab)
+    descriptors = partial(
+        cache_descriptors, tiling.run, memory.keys.loaded_slab, memory.values.loaded_slab, spare=work.offsets.data_ptr()
+    )
     if not memory.gathers_edges:
         return descriptors, Launcher(hopper_attention, work, memory, tiling, **options)
     launcher = Launcher(hopper_gathering_attention, work, memory, tiling, **options)
@@ -85,7 +87,7 @@ def _assign_roles(
         make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, KEY_WRITERS, 1 if M.leading_parts else WARPGROUPS),
         make_tile_ring(DTYPE, VALUES, WRITERS=1, READERS=WARPGROUPS),
         (make_relay(query_ring.parts[0]),) if M.leading_parts else (),
-        (make_verdicts(),) if M.awaits_verdicts else (),
+        make_alarms(),
     )
     SCALED: gl.constexpr = layer.token_scales is not None
     key_ring = make_staging_ring(STORED, KEYS, SCALED) if KEYS.staged else rings.key

@@ -15,7 +15,7 @@ from paged_prefill.hopper.gather import ONE_A_LANE, ROWS_AT_ONCE, gather_rows, p
 from paged_prefill.hopper.registers import ROWS
 from paged_prefill.hopper.ring import Ring
 from paged_prefill.hopper.scalars import hidden_zero
-from paged_prefill.hopper.verdicts import SIFTED_STEPS, all_declined, await_verdicts
+from paged_prefill.hopper.sifting import values_declined
 from paged_prefill.plan.tables import NARROW, WIDE, Work
 
 ENOUGH_BYTES_IN_FLIGHT = gl.constexpr(64 << 10)
@@ -83,21 +83,12 @@ def _load_wanted_values(
     streams: gl.tuple, rings: Rings, first_turn: gl.tensor, spares: gl.tuple, job: Job, work: Work,
     SIDES: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
-    """All of a job's tiles but the first. While tiles are being skipped, each waits until it is known to be wanted."""
-    sifted_until, ring = first_turn, rings.value
+    """All of a job's tiles but the first, bar those that skip-softmax drops."""
     for turn in range(first_turn + 1, first_turn + job.steps):
         step = first_turn + job.steps - 1 - turn
         runs = find_runs(work.offsets, job, key_tile(job, step, work.key_tiles, T), T.open_prefix, T)
-        filled = ring.reserve(turn, spares[0])
-        settled = turn - ring.filled.shape[0]
-        if (settled > first_turn) & all_declined(rings, settled):
-            sifted_until = gl.maximum(sifted_until, settled + SIFTED_STEPS)
-        declined = gl.to_tensor(False)
-        if (turn <= sifted_until) & (step > 0):
-            await_verdicts(rings, turn)
-            declined = all_declined(rings, turn)
-        if declined:
-            sifted_until = turn + SIFTED_STEPS
+        filled = rings.value.reserve(turn, spares[0])
+        if values_declined(rings, turn, first_turn):
             mbarrier.arrive(filled)
         else:
             load_runs(streams, turn, job, runs, not T.open_prefix, SIDES, T)
@@ -125,7 +116,7 @@ def load_cache(
             mbarrier.arrive(wanted, pred=job.steps <= LOOKAHEAD)
         _load_tile(streams, turn, spares, job, job.steps - 1, work, True, SIDES, T)
         turn += job.steps
-        if M.awaits_verdicts and wanted is None:
+        if M.awaits_votes and wanted is None:
             _load_wanted_values(streams, rings, turn - job.steps, spares, job, work, SIDES, T)
         else:
             for step in range(job.steps - 2, -1, -1):

@@ -8,9 +8,9 @@ from paged_prefill.core.softmax import decay, exact_scale
 from paged_prefill.core.visibility import clear_steps_before
 from paged_prefill.hopper.products import add_tile, await_next_keys, rescaled
 from paged_prefill.hopper.relay import take_over
+from paged_prefill.hopper.sifting import SIFTED_STEPS, sift_tiles
 from paged_prefill.hopper.steps import careful_step, quick_step, wary_step
-from paged_prefill.hopper.task import State, Task, blank_state, holds_keys
-from paged_prefill.hopper.verdicts import SIFTED_STEPS
+from paged_prefill.hopper.task import State, Task, blank_state
 
 WARY_STEPS = gl.constexpr(24)
 """Each tile of a job that is too heavy is followed by this many more wary steps than the last."""
@@ -42,40 +42,41 @@ def follow_tiles(task: Task, T: gl.constexpr) -> State:
 
 
 @gluon.jit
-def weigh_tiles(task: Task, WARPGROUP: gl.constexpr, M: gl.constexpr, T: gl.constexpr) -> State:
+def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
     """Run the job up to its last product. It still holds the last tile's values."""
-    SKIPS: gl.constexpr = task.layer.skip_factor is not None
     state, keys = blank_state(task, T), task.rings.key
-    step, follows, passed, skipped = task.job.steps - 1, gl.to_tensor(False), gl.to_tensor(False), 0
-    wary_until, wary_steps, careful_until = step, WARY_STEPS, step
+    step, follows, holds_keys, skipped = task.job.steps - 1, gl.to_tensor(False), gl.to_tensor(True), 0
+    wary_until, wary_steps = step, WARY_STEPS
     keys.wait(task.last_turn - step)
     unfinished = gl.to_tensor(True)
     while unfinished:
-        state, passed = careful_step(state, task, step, follows, passed, WARPGROUP, M, T)
+        state = careful_step(state, task, step, follows, holds_keys, M, T)
+        scales = exact_scale(state.top, task.scoring.scale)
         await_next_keys(task, step, M)
         last_clear = step - clear_steps_before(task.job, step, task.key_tiles, T)
-        if SKIPS:
-            skipped += passed.to(gl.int32)
-            careful_until = gl.where(passed, step - SIFTED_STEPS, careful_until)
-            last_clear = gl.where(step > gl.minimum(careful_until, wary_until), step, last_clear)
+        last_quick = gl.where(step > wary_until, step, last_clear)
         # The stage of the next keys is carried round the loops, so that their product need not wait for a division.
-        stage = keys.stage(task.last_turn - step + 1)
-        if not SKIPS:
-            while step > gl.maximum(last_clear, wary_until):
-                step -= 1
-                state = wary_step(state, task, step, stage, M, T)
-                stage = keys.stage(task.last_turn - step + 1)
-        too_heavy, light, scales = gl.to_tensor(False), gl.to_tensor(False), exact_scale(state.top, task.scoring.scale)
-        while (step > last_clear) & ~too_heavy & ~light:
+        too_heavy, light, stage = gl.to_tensor(False), gl.to_tensor(False), keys.stage(task.last_turn - step + 1)
+        while (step > last_quick) & ~too_heavy & ~light:
             step -= 1
             state, too_heavy, light = quick_step(state, task, step, stage, scales, M, T)
             stage = keys.stage(task.last_turn - step + 1)
-        follows = ~too_heavy & ~passed
-        careful_until = gl.where(light, step - SIFTED_STEPS, careful_until)
+        if task.layer.skip_factor is not None:
+            until = gl.where(light, step - SIFTED_STEPS, wary_until)
+            holds_keys = too_heavy | (step <= gl.maximum(until, last_clear))
+            if ~holds_keys:
+                state, step, dropped = sift_tiles(state, task, step, until, last_clear, M, T)
+                skipped += dropped
+        elif not M.leading_parts:  # There this loop costs the others 4%, so careful steps do its work.
+            while (step > gl.maximum(last_clear, wary_until)) & ~too_heavy:
+                step -= 1
+                state = wary_step(state, task, step, stage, M, T)
+                stage = keys.stage(task.last_turn - step + 1)
+        follows = ~too_heavy
         wary_until = gl.where(too_heavy, step - wary_steps, wary_until)
         wary_steps += gl.where(too_heavy, WARY_STEPS, 0)
-        step -= (~too_heavy).to(gl.int32)
+        step -= follows.to(gl.int32)
         unfinished = step >= 0
-    keys.release(task.last_turn, holds_keys(state, task))
+    keys.release(task.last_turn, holds_keys)
     count_skipped(task.job.steps, skipped, task.layer)
     return state

@@ -57,9 +57,8 @@ class Memory:
     """Whether a token's key and value are loaded at the same moment. Apart, short rows waste memory's bandwidth."""
     rotates_in_place: bool
     """Whether four warps apply RoPE to keys. In an 8-bit cache, the warps that widen them do."""
-    awaits_verdicts: bool
+    awaits_votes: bool
     """Whether values are left unloaded where skip-softmax drops them."""
-    x: tuple = ()
 
 
 def _parts(size: int, finest: int, widest: int) -> tuple[int, ...]:
@@ -117,8 +116,8 @@ def divide_memory(tiling: Tiling, geometry: Geometry, layer: Layer) -> Memory:
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
     keys, values = _count_stages(keys, values, free, itemsize, fp8_terms)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
-    awaits_verdicts = layer.skip_factor is not None and itemsize == 2 and not (gathers_edges or one_loader)
+    awaits_votes = layer.skip_factor is not None and itemsize == 2 and not (gathers_edges or one_loader)
     return Memory(
         queries, keys, values, leading_parts, parts_in_registers, fp8_terms, gathers_edges, gathers_all, one_loader,
-        rotates and itemsize == 2, awaits_verdicts,
+        rotates and itemsize == 2, awaits_votes,
     )  # fmt: skip

@@ -5,9 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from paged_prefill.core.layer import change_scores
-from paged_prefill.core.visibility import key_tile
 from paged_prefill.hopper.buffers import Rings
-from paged_prefill.hopper.columns import NO_SHIFT, Shift, column_keys
+from paged_prefill.hopper.columns import Shift, column_keys
 from paged_prefill.hopper.query import query_operand
 from paged_prefill.hopper.registers import (
     ROWS,
@@ -16,7 +15,7 @@ from paged_prefill.hopper.registers import (
     scale_rows,
 )
 from paged_prefill.hopper.relay import pass_on
-from paged_prefill.hopper.task import State, Task, holds_keys
+from paged_prefill.hopper.task import State, Task
 
 
 @gluon.jit
@@ -95,11 +94,10 @@ def start_products(
     rings, turn = task.rings, task.last_turn - step
     scores = start_scores(task, turn, stage, M, T)
     # Measured: moving this release or the wait for values out from between the two products costs up to a quarter.
-    rings.key.release(turn - 1, holds_keys(state, task))
+    rings.key.release(turn - 1)
     totals = state.totals + state.added
     products = start_values(state, task, turn - 1)
-    scores = warpgroup_mma_wait(len(state.sums), deps=[scores])
-    return changed(scores, task, key_tile(task.job, step, task.key_tiles, T).first_key, NO_SHIFT, T), totals, products
+    return warpgroup_mma_wait(len(state.sums), deps=[scores]), totals, products
 
 
 @gluon.jit

@@ -42,6 +42,11 @@ def lane_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def lane_peaks(tile: gl.tensor) -> gl.tensor:
+    return gl.max(gl.max(gl.reshape(tile, [ROWS, tile.shape[1] // 8, 4, 2]), 1), 2)
+
+
+@gluon.jit
 def to_columns(per_lane: gl.tensor, tile: gl.tensor) -> gl.tensor:
     """Gives each element of `tile` the value that its lane has in `per_lane`, which is shaped like `lane_sums`."""
     spread, _ = gl.broadcast(per_lane[:, :, None][:, None, :, :], gl.reshape(tile, [ROWS, tile.shape[1] // 8, 4, 2]))

@@ -59,9 +59,3 @@ def blank_state(task: Task, T: gl.constexpr) -> State:
         sums += (gl.zeros([ROWS, values[part].shape[2]], gl.float32, accumulator_layout(values[part].shape[2])),)
     top = gl.full([ROWS], NOTHING_SEEN, gl.float32, task.rows.visible_end.type.layout)
     return State(blank.to(gl.int32), lane_sums(blank), sums, lane_sums(blank), top, gl.to_tensor(False))
-
-
-@gluon.jit
-def holds_keys(state: State, task: Task) -> gl.tensor:
-    """With skip-softmax, a careful step gives its keys back at once. That tells the loader that its verdict is in."""
-    return True if task.layer.skip_factor is None else ~state.raised

@@ -9,7 +9,7 @@ from paged_prefill.core.patterns import WORD, pattern_word
 from paged_prefill.core.precision import fp8_scales, narrowed, product, widened
 from paged_prefill.core.results import conclude, locate_partials
 from paged_prefill.core.rotary import rotate, rotation
-from paged_prefill.core.skipping import count_skipped, rows_that_need
+from paged_prefill.core.skipping import count_skipped, is_needed, least_weight
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.views import CacheView, HeadsView, channels_of, locate_rows, locate_slots
 from paged_prefill.core.visibility import KeyTile, key_tile, load_rows, locate_keys, visible_keys
@@ -71,9 +71,8 @@ def _step(
         scores = tl.where(_visible(rows, tile, T), scores, -float("inf"))
     needed = True
     if layer.skip_factor is not None:
-        needed = (
-            tl.max((rows_that_need(scores, top, scoring.scale, rows, layer) & (rows.visible_end > 0)).to(tl.int32)) > 0
-        )
+        needs = is_needed(tl.max(scores, 1), top + tl.log2(least_weight(rows, layer)), scoring.scale)
+        needed = tl.max((needs & (rows.visible_end > 0)).to(tl.int32)) > 0
     if needed:
         new_top = raise_top(scores, top, scoring.scale)
         weights, factor = weigh(scores, new_top, exact_scale(new_top, scoring.scale)), decay(top, new_top)
