@@ -107,14 +107,15 @@ def rotate_tile(
             rotation(positions + STRIDE, pairs),
             2 * rotation(STRIDE, pairs)[0],
         )
-        # Beside the tensor cores' reads, shared memory is slow to answer. So each load runs a block ahead.
+        # Beside the tensor cores' reads, shared memory is slow to answer. So each load runs two blocks ahead.
         values = _load(_halves(ring, turn, first_row // STRIDE, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
+        upcoming = _load(_halves(ring, turn, first_row // STRIDE + 1, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
         for block in range(first_row // STRIDE, end_row // STRIDE + hidden_zero(turn), 2):
-            for ahead in gl.static_range(1, 3):
-                following = (block + ahead) & (T.keys // STRIDE - 1)
-                upcoming = _load(_halves(ring, turn, following, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
-                _store_rotated(_halves(ring, turn, block + ahead - 1, slab, STRIDE, FIRST, CHANNELS, T), values, this)
-                values, this, after = upcoming, after, _next_rotation(this, after, doubled)
+            for odd in gl.static_range(2):
+                following = (block + odd + 2) & (T.keys // STRIDE - 1)
+                latest = _load(_halves(ring, turn, following, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
+                _store_rotated(_halves(ring, turn, block + odd, slab, STRIDE, FIRST, CHANNELS, T), values, this)
+                values, upcoming, this, after = upcoming, latest, after, _next_rotation(this, after, doubled)
 
 
 @gluon.jit
