@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from families import TOKENS, Family
 from safetensors.torch import load_file, save_file
+from transformers import MiniMaxM3VLConfig
 
 from vllm_paged_prefill_plugin import M3_ARCHITECTURE
 
@@ -26,6 +27,14 @@ class MiniMaxM3(Family):
             else:
                 weights[name.replace("indexer.", "index_")] = weight
         save_file(weights, folder / "model.safetensors")
+        return str(folder)
+
+    def save_multimodal_config(self, folder):
+        """The form in which the model is published: this one inside another."""
+        vision = {"hidden_size": 160, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+        architectures = ["MiniMaxM3SparseForConditionalGeneration"]
+        config = MiniMaxM3VLConfig(text_config=self.config, vision_config=vision, architectures=architectures)
+        config.save_pretrained(folder)
         return str(folder)
 
     def load(self, folder, **variant):

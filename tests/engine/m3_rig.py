@@ -51,16 +51,17 @@ def run(*arguments, **options):
         return engines.run(*arguments, **options), query_lens
 
 
-def inspect(model, rendezvous, steps, variants):
+def inspect(rendezvous, steps, variants):
     """Loads the model on the CPU with each variant of the engine's options, and takes a sparse layer through `steps`.
 
     The rest of the model needs vLLM's CUDA operators.
     """
     register()
-    ModelRegistry.register_model(M3_ARCHITECTURE, ModelRegistry.models[M3_ARCHITECTURE].load_model_cls())
+    for architecture in M3_ARCHITECTURE, "MiniMaxM3SparseForConditionalGeneration":  # As in `engines.start`.
+        ModelRegistry.register_model(architecture, ModelRegistry.models[architecture].load_model_cls())
     findings = {}
     for name, options in variants.items():
-        config = EngineArgs(model, dtype="float16", **engines.SMALL_ENGINE | options).create_engine_config()
+        config = EngineArgs(dtype="float16", **engines.SMALL_ENGINE | options).create_engine_config()
         with set_current_vllm_config(config):
             if not findings:
                 init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
@@ -68,7 +69,7 @@ def inspect(model, rendezvous, steps, variants):
             _, *layers = (block.self_attn for block in get_model(vllm_config=config).model.layers)
         modules = {part.__module__ for layer in layers for part in (layer.impl, layer.get_attn_backend())}
         findings[name] = SimpleNamespace(modules=modules, **_profile(config, layers[-1]))
-        if config.attention_config.backend:
+        if config.attention_config.backend and not config.model_config.is_multimodal_model:
             spec = layers[0].get_kv_cache_config(config).spec
             builder = layers[0].get_attn_backend().get_builder_cls()(spec, [layers[0].layer_name], config, CPU)
             findings[name].outputs = [_step(config, layers[0], builder, requests) for requests in steps]

@@ -27,8 +27,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def findings(on_cpu, model, tmp_path_factory):
-    variants = {name: M3.options | {"max_num_batched_tokens": 12} | options for name, options in VARIANTS.items()}
-    return on_cpu("m3_rig.inspect", model, tmp_path_factory.mktemp("ranks") / "rendezvous", STEPS, variants)
+    wrapped = {"model": M3.save_multimodal_config(tmp_path_factory.mktemp("m3-vl")), "load_format": "dummy"}
+    variants = VARIANTS | {"multimodal": wrapped | {"language_model_only": True}}
+    small = M3.options | {"model": model, "max_num_batched_tokens": 12}
+    rendezvous = tmp_path_factory.mktemp("ranks") / "rendezvous"
+    return on_cpu("m3_rig.inspect", rendezvous, STEPS, {name: small | options for name, options in variants.items()})
 
 
 def test_loading_the_plugin_does_not_import_the_model(on_cpu):
@@ -41,7 +44,7 @@ def test_a_class_that_the_user_registered_stays(on_cpu):
 
 @pytest.mark.xdist_group("m3")
 def test_only_our_backend_takes_over_the_sparse_layers(findings):
-    assert findings["plain"].modules == {"vllm_paged_prefill_plugin.minimax_m3"}
+    assert findings["plain"].modules == findings["multimodal"].modules == {"vllm_paged_prefill_plugin.minimax_m3"}
     assert findings["no backend named"].modules == {"vllm.models.minimax_m3.common.sparse_attention"}
 
 
