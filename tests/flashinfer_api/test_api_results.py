@@ -109,7 +109,7 @@ def test_either_position_offset_may_come_alone(device, name):
 def test_skip_softmax_reports_what_it_skipped_and_a_factor_of_zero_is_dense(device):
     """A batch large enough not to be split, in which the last 128 keys of each request outweigh the others by e^20."""
     count = 300 if device.type == "cuda" else 1
-    step = Step(device, (1,) * count, (1536,) * count, heads=(1, 1))
+    step = Step(device, (1,) * count, (1536,) * count)
     step.q[..., 0], step.k[..., 0] = 16, -10
     step.k.view(count, 1536, -1)[:, -128:, 0] = 0
     step.fill(step.cache)
