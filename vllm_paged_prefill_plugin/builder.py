@@ -13,14 +13,15 @@ from vllm.v1.attention.backend import (
 from vllm.v1.attention.backends.utils import compute_mm_prefix_range_tensor
 from vllm.v1.kv_cache_interface import KVCacheSpec
 
-from paged_prefill import PagedAttention, write_cache
+from paged_prefill import PagedAttention, SkipSoftmax, write_cache
 from vllm_paged_prefill_plugin import BACKEND_NAME, LOGGER_NAME
 from vllm_paged_prefill_plugin.context_parallel import ContextParallel
 from vllm_paged_prefill_plugin.layers import ENCODERS, Recipe, check_fp8_queries, follows_spans, owner_of, views_of
 from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
 from vllm_paged_prefill_plugin.refusals import check_layer, refuse
-from vllm_paged_prefill_plugin.sharing_log import SharingLog
+from vllm_paged_prefill_plugin.settings import Settings
+from vllm_paged_prefill_plugin.tally_log import SHARING, SKIPPING, TallyLog
 
 logger = init_logger(LOGGER_NAME)
 
@@ -54,7 +55,13 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
 
         self._label = f"{BACKEND_NAME} on {len(layer_names)} layers from {layer_names[0]}"
         tallies = [attention.reads for recipe, attention in self.attentions.items() if recipe.share_prefixes]
-        self._sharing_logs = [SharingLog(self._label, tally) for tally in tallies]
+        self._logs = [TallyLog(self._label, SHARING, tally) for tally in tallies]
+        self.tiles = torch.zeros(2, dtype=torch.int64, device=device)
+        """A running tally: key tiles that skip-softmax met, and how many of them it skipped."""
+        self._skip_softmax = None
+        if factor := Settings.from_config(vllm_config).skip_softmax:
+            self._skip_softmax = SkipSoftmax(factor, self.tiles)
+            self._logs.append(TallyLog(self._label, SKIPPING, self.tiles))
         self._started = False
 
     def build(
@@ -80,9 +87,10 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             spans=spans,
             # Dummy and draft batches name no prefix, and then see all their keys.
             prefix_lens=seq_lens if batch.rswa_prefix_lens is None else batch.rswa_prefix_lens[:requests],
+            skip_softmax=self._skip_softmax,
         )
         self._plan(metadata)
-        for log in self._sharing_logs:
+        for log in self._logs:
             log.poll()
         return metadata
 
@@ -105,6 +113,7 @@ class PagedPrefillBuilder(AttentionMetadataBuilder[PagedPrefillMetadata]):
             f"{geometry.query_heads} query and {geometry.kv_heads} KV heads of size {geometry.head_size}, "
             f"prefix sharing {'on' if recipe.share_prefixes else 'off'}, "
             f"{'fp8 queries on, ' if recipe.fp8_queries else ''}"
+            f"{f'skip-softmax at {self._skip_softmax.factor:g}, ' if self._skip_softmax else ''}"
             f"{self.scratch.nbytes / 2**20:.1f} MiB of scratch for all groups"
         )
 

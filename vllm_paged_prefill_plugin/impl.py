@@ -9,11 +9,13 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import QuantKey, 
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from paged_prefill import KVCache, write_cache
+from paged_prefill.geometry import LARGEST_HEAD
 from vllm_paged_prefill_plugin.context_parallel import show_temporaries
 from vllm_paged_prefill_plugin.layers import ENCODERS, owner_of, views_of
 from vllm_paged_prefill_plugin.memory import memory_of
 from vllm_paged_prefill_plugin.metadata import PagedPrefillMetadata
 from vllm_paged_prefill_plugin.refusals import refuse
+from vllm_paged_prefill_plugin.settings import SECTION, Settings
 
 
 class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
@@ -40,10 +42,13 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
         chunk_lookback: int = -1,  # vLLM refuses any other value, for every backend but TRITON_ATTN.
         **unknown: Any,
     ) -> None:
+        self._config = get_current_vllm_config()
         if unknown:
             refuse(f"the attention options {', '.join(unknown)}", stock_backend=None)
         if alibi_slopes is not None and self.dcp_world_size > 1:
             refuse("ALiBi with decode context parallelism", stock_backend=None)
+        if head_size == LARGEST_HEAD and Settings.from_config(self._config).skip_softmax:
+            raise ValueError(f"{SECTION}.skip_softmax does not serve heads of size {LARGEST_HEAD}. Leave it unset.")
 
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads or num_heads
@@ -55,7 +60,6 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
         self.alibi_sqrt = use_alibi_sqrt and alibi_slopes is not None
         self.sinks = sinks  # The model's own parameter, so it follows every load of weights.
         self._is_encoder = attn_type in ENCODERS
-        self._config = get_current_vllm_config()
         self.memory = memory_of(self._config)
 
     def fused_output_quant_supported(self, quant_key: QuantKey) -> bool:
@@ -104,6 +108,7 @@ class PagedPrefillImpl(AttentionImpl[PagedPrefillMetadata]):
             alibi_sqrt=self.alibi_sqrt,
             sinks=self.sinks,
             output_scale=output_scale,
+            skip_softmax=attn_metadata.skip_softmax,
         )
         return output
 

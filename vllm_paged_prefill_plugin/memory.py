@@ -23,6 +23,7 @@ class Memory:
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
         self._scratch: ref[torch.Tensor] | None = None  # Weak: vLLM discards the builders that it profiles with.
+        self._bytes_by_layer: dict[str, int] = {}
         self.placeholder: torch.Tensor | None = None
 
     def reserve(self, device: torch.device) -> None:
@@ -42,8 +43,10 @@ class Memory:
 
     def _scratch_bytes(self, recipes: Iterable[Recipe], device: torch.device) -> int:
         page_size = self._config.cache_config.block_size  # Only the tables depend on it.
-        of_model = (Recipe.of(layer, page_size, self._config) for layer in served_layers(self._config))
-        return max(recipe.scratch_bytes(device) for recipe in {*recipes, *of_model})
+        for layer in served_layers(self._config):  # A drafter may have added its own since the last call.
+            if layer.layer_name not in self._bytes_by_layer:
+                self._bytes_by_layer[layer.layer_name] = Recipe.of(layer, page_size, self._config).scratch_bytes(device)
+        return max([*self._bytes_by_layer.values(), *(recipe.scratch_bytes(device) for recipe in set(recipes))])
 
     def _expected_plans(self) -> list[Recipe]:
         """Groups the layers as vLLM is about to. A hybrid model has several groups, each with plans of its own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from vllm.v1.attention.backend import AttentionMetadata
 
-from paged_prefill import PagedAttention
+from paged_prefill import PagedAttention, SkipSoftmax
 from vllm_paged_prefill_plugin.context_parallel import ContextParallel
 
 
@@ -18,3 +18,4 @@ class PagedPrefillMetadata(AttentionMetadata):
     causal: bool | torch.Tensor
     spans: torch.Tensor | None
     prefix_lens: torch.Tensor
+    skip_softmax: SkipSoftmax | None

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from vllm import envs
 from vllm.config import VllmConfig
 
@@ -15,6 +15,7 @@ class Settings(BaseModel):
     kernel: Literal["auto", "hopper", "portable"] = "auto"
     share_prefixes: bool = True
     fp8_queries: bool = False
+    skip_softmax: float | None = Field(default=None, gt=0, allow_inf_nan=False)
 
     @field_validator("share_prefixes")  # Runs only on a value that the user gave.
     @classmethod
@@ -22,6 +23,13 @@ class Settings(BaseModel):
         if share_prefixes and envs.VLLM_BATCH_INVARIANT:
             raise ValueError("sharing makes a result depend on its batch, which VLLM_BATCH_INVARIANT forbids")
         return share_prefixes
+
+    @field_validator("skip_softmax")
+    @classmethod
+    def _skip_only_without_batch_invariance(cls, factor: float | None) -> float | None:
+        if factor and envs.VLLM_BATCH_INVARIANT:
+            raise ValueError("skipping makes a result depend on its batch, which VLLM_BATCH_INVARIANT forbids")
+        return factor
 
     @classmethod
     def from_config(cls, config: VllmConfig) -> Self:

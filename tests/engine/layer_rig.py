@@ -182,6 +182,23 @@ def check_fp8_queries(model, settings, rounded):
     return group.builder.describe()
 
 
+def check_skipping(model, settings):
+    """The last key outweighs the others e^8 times, and the first half's values are large, so a skip shows.
+
+    Returns the start-up line, the tally, and whether the output is the exact one.
+    """
+    group = Group(model, [{}], {"max_model_len": 1024, "additional_config": {"paged_prefill": settings}})
+    queries, keys, values = inputs = group.inputs([(1, 256)])
+    queries[0].fill_(1)
+    keys[0].zero_()[-1] = 8 / (0.1 * HEAD_SIZE)
+    values[0][:128] = 50
+    [[output]] = group.step(*inputs)
+    exact = torch.allclose(output.double(), expected(inputs), atol=0.01)
+    if not exact:
+        assert_rows_close(output, expected((queries, [keys[0][128:]], [values[0][128:]])))
+    return group.builder.describe(), group.builder.tiles.tolist(), exact
+
+
 def ask_for_fp8_queries_beside_a_stock_layer(model):
     settings = {"paged_prefill": {"fp8_queries": True}}
     group = Group(model, [{}, {}], {"kv_cache_dtype": "fp8", "additional_config": settings})

@@ -41,7 +41,7 @@ class WatchedWorker(InterpreterWorker):
     def observe(self):
         layer = next(iter(get_layers_from_vllm_config(self.vllm_config, Attention).values()))
         [[group]] = self.model_runner.attn_groups
-        step = SimpleNamespace(attention_by_layer=group.get_metadata_builder()._attention_by_layer)
+        step = SimpleNamespace(attention_by_layer=group.get_metadata_builder()._attention_by_layer, skip_softmax=None)
         queries, outputs = torch.zeros(2, TOKENS, layer.num_heads, layer.head_size, dtype=layer.dtype)
 
         def forward(metadata, tokens=TOKENS):

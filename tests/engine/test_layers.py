@@ -72,6 +72,13 @@ def test_queries_are_rounded_to_fp8_only_on_request_and_the_log_says_so(on_cpu, 
     assert ("fp8 queries on" in on_cpu("layer_rig.check_fp8_queries", tiny_llama, settings, rounded)) == rounded
 
 
+@pytest.mark.parametrize(("settings", "tally"), [({}, [0, 0]), ({"skip_softmax": 0.5}, [4, 2])], ids=["default", "on"])
+def test_tiles_are_skipped_only_on_request_and_are_counted(on_cpu, tiny_llama, settings, tally):
+    line, tiles, exact = on_cpu("layer_rig.check_skipping", tiny_llama, settings)
+
+    assert ("skip-softmax at 0.5" in line, tiles, exact) == (bool(settings), tally, not settings)
+
+
 def test_fused_fp8_output(on_cpu, tiny_llama):
     on_cpu("layer_rig.check_fused_output", tiny_llama)
 

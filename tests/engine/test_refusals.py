@@ -24,6 +24,14 @@ ENGINES = {
         {"kv_cache_dtype": "fp8_per_token_head", "additional_config": {"paged_prefill": {"fp8_queries": True}}},
         "paged_prefill.fp8_queries needs an fp8 KV cache with static scales",
     ),
+    "skip-softmax in batch-invariant mode": (
+        {"environment": {"VLLM_BATCH_INVARIANT": "1"}, "additional_config": {"paged_prefill": {"skip_softmax": 10}}},
+        "paged_prefill.skip_softmax: .*VLLM_BATCH_INVARIANT",
+    ),
+    "skip-softmax with the largest head": (
+        {"hf_overrides": {"head_dim": 512}, "additional_config": {"paged_prefill": {"skip_softmax": 10}}},
+        "paged_prefill.skip_softmax does not serve heads of size 512",
+    ),
     "another backend on the CPU": ({"attention_backend": "FLASH_ATTN"}, "PAGED_PREFILL_CPU=1 runs only PAGED_PREFILL"),
 }
 
@@ -32,6 +40,8 @@ SETTINGS = {
     "unknown kernel": ({"kernel": "fast"}, "paged_prefill.kernel: .*'auto', 'hopper' or 'portable'"),
     "string for a flag": ({"share_prefixes": "false"}, "paged_prefill.share_prefixes: .*boolean"),
     "fp8 queries in 16 bits": ({"fp8_queries": True}, "paged_prefill.fp8_queries needs an fp8 KV cache"),
+    "no factor to skip by": ({"skip_softmax": 0}, "paged_prefill.skip_softmax: .*greater than 0"),
+    "flag for a factor": ({"skip_softmax": True}, "paged_prefill.skip_softmax: .*valid number"),
     "not an object": ("portable", "paged_prefill: .*dictionary"),
     "kernel for other hardware": ({"kernel": "hopper"}, "(?i)hopper"),
 }
