@@ -4,10 +4,10 @@ import random
 
 import torch
 
+from vllm_paged_prefill_plugin.cli.evaluation.transformers_runner import PLAIN_PYTORCH
+
 VOCABULARY = 256
 LAYERS, QUERY_HEADS, KV_HEADS, HEAD_SIZE = 2, 4, 2, 64
-PLAIN_PYTORCH = {"attn_implementation": "eager", "experts_implementation": "eager", "use_kernels": False}
-"""For `from_pretrained`, which otherwise picks kernels by what is installed, and needs the package `kernels`."""
 
 
 def save_tiny_llama(folder):
@@ -26,7 +26,18 @@ def save_tiny_llama(folder):
     )
     torch.manual_seed(0)
     LlamaForCausalLM(config).to(torch.float16).save_pretrained(folder)
+    save_byte_tokenizer(folder)
     return str(folder)
+
+
+def save_byte_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=alphabet[2]).save_pretrained(folder)
 
 
 def random_tokens(length, seed):

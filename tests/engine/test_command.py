@@ -1,5 +1,6 @@
 """The installed package, as a user meets it from outside the checkout."""
 
+import json
 import os
 import subprocess
 import sys
@@ -21,14 +22,14 @@ def run(tmp_path):
     return run
 
 
-def test_demo_on_the_cpu_gives_the_answer_of_transformers(run):
+def test_demo_on_the_cpu_gives_the_answer_of_transformers(run, tmp_path):
     from transformers import AutoTokenizer
 
     question, new_tokens = "What is the capital of France?", 7
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
     [answer] = greedy_tokens(SMOLLM2, [prompt["input_ids"]], new_tokens)
-    options = ["--model", SMOLLM2, "--prompt", question, "--max-tokens", str(new_tokens)]
+    options = ["--model", SMOLLM2, "--prompt", question, "--max-tokens", str(new_tokens), "--json", "demo.json"]
 
     demo = run("vllm-paged-prefill", "demo", *options, CUDA_VISIBLE_DEVICES="")
 
@@ -36,6 +37,8 @@ def test_demo_on_the_cpu_gives_the_answer_of_transformers(run):
     assert "Device  CPU" in demo.stdout
     assert f"layout BLHNC, page size 64, strides (page {30 * 3 * 64 * 128}, head 8192, token 128)" in demo.stdout
     assert f"> {question}\n{tokenizer.decode(answer)}\n" in demo.stdout
+    transcript = json.loads((tmp_path / "demo.json").read_text())
+    assert transcript["answers"] == [{"prompt": question, "answer": tokenizer.decode(answer)}]
 
 
 def test_the_command_starts_without_torch(run):

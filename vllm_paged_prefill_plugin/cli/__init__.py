@@ -3,7 +3,9 @@
 import typer
 
 from vllm_paged_prefill_plugin.cli import bench
+from vllm_paged_prefill_plugin.cli.check.command import command as check_model
 from vllm_paged_prefill_plugin.cli.demo import demo
+from vllm_paged_prefill_plugin.cli.evaluation.command import command as evaluate
 
 app = typer.Typer(
     help="Try and measure the PAGED_PREFILL attention backend for vLLM.",
@@ -12,4 +14,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo)
+app.command("check")(check_model)
+app.command("eval")(evaluate)
 app.add_typer(bench.app, name="bench")

@@ -2,13 +2,17 @@
 
 import os
 import time
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.markup import escape
 
-from vllm_paged_prefill_plugin import BACKEND_NAME, cpu
+from vllm_paged_prefill_plugin import BACKEND_NAME
+
+from .bench.options import JsonPath, save
+from .engines import choose_device, describe_layer_groups, device_name, loading
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -20,21 +24,35 @@ CONTEXT = 2048
 CACHE_BYTES = 512 * 2**20
 
 
+@dataclass
+class Transcript:
+    """The content of a `--json` file."""
+
+    model: str
+    device: str = ""
+    backend: list[str] = field(default_factory=list)
+    answers: list[dict[str, str]] = field(default_factory=list)
+    seconds: float | None = None
+
+
 def demo(
     model: Annotated[str, typer.Option(help="A chat model: a Hugging Face name or a local folder.")] = DEFAULT_MODEL,
     prompt: Annotated[list[str] | None, typer.Option(help="A question to ask. Repeat it for more.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 10,
+    json_path: JsonPath = None,
 ) -> None:
     """Answer prompts with vLLM and this backend on a layer-interleaved KV cache, on the GPU if there is one."""
     console = Console(highlight=False, soft_wrap=True)
-    console.print(f"[bold]Device[/]  {_choose_device()}")
+    transcript = Transcript(model)
+    save(transcript, json_path)
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    transcript.device = device_name(choose_device())
+    console.print(f"[bold]Device[/]  {transcript.device}")
     console.print(f"[bold]Model[/]   {escape(model)}")
-    try:
+    with loading(model):
         llm = _start_engine(model)
-    except (OSError, ValueError) as error:
-        typer.echo(f"The engine did not start: {error}", err=True)
-        raise typer.Exit(1) from None
-    for description in llm.collective_rpc(_describe_layer_groups)[0]:
+    transcript.backend = llm.collective_rpc(describe_layer_groups)[0]
+    for description in transcript.backend:
         console.print(f"[bold]Backend[/] {escape(description)}")
 
     from vllm import SamplingParams
@@ -44,26 +62,17 @@ def demo(
     started = time.perf_counter()
     with console.status("Generating"):
         results = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=max_tokens), use_tqdm=False)
-    seconds = time.perf_counter() - started
+    transcript.seconds = seconds = time.perf_counter() - started
     for text, result in zip(prompts, results, strict=True):
-        console.print(f"\n[bold]> {escape(text)}[/]\n{escape(result.outputs[0].text.strip())}")
+        answer = result.outputs[0].text.strip()
+        transcript.answers.append({"prompt": text, "answer": answer})
+        console.print(f"\n[bold]> {escape(text)}[/]\n{escape(answer)}")
+    save(transcript, json_path)
     console.print(f"\n{sum(len(result.outputs[0].token_ids) for result in results)} tokens in {seconds:.1f} s")
-
-
-def _choose_device() -> str:
-    """Must run before Triton is imported, which is when it decides whether to interpret."""
-    import torch
-
-    if not torch.cuda.is_available():
-        os.environ[cpu.SWITCH] = "1"
-    if cpu.platform_if_requested():
-        return f"CPU ({cpu.SWITCH}=1): the kernels run in Triton's interpreter, which takes seconds for each token"
-    return f"GPU ({torch.cuda.get_device_name()})"
 
 
 def _start_engine(model: str) -> "LLM":
     os.environ.setdefault("VLLM_KV_CACHE_LAYOUT", INTERLEAVED_LAYOUT)
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It needs nvcc, and greedy answers do not use it.
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # In this process, its builders can be asked what they use.
 
@@ -79,8 +88,3 @@ def _start_engine(model: str) -> "LLM":
         enforce_eager=True,  # Compiling the model would take far longer than the answers do.
         use_tqdm_on_load=False,
     )
-
-
-def _describe_layer_groups(worker: Any) -> list[str]:
-    groups = [group for cache_group in worker.model_runner.attn_groups for group in cache_group]
-    return [group.get_metadata_builder().describe() for group in groups if group.backend.get_name() == BACKEND_NAME]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # These import the current platform, which is still being cho
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 DEFAULT_CACHE_BYTES = 512 * 2**20
+STANDS_IN_FOR = DeviceCapability(9, 0)
 
 
 class InterpreterPlatform(CpuPlatform):
@@ -62,7 +63,7 @@ class InterpreterPlatform(CpuPlatform):
             raise ValueError(f"{SWITCH}=1 runs only {BACKEND_NAME}, not {selected_backend}")
         # The interpreter stands in for a Hopper GPU, so the same models are refused, for the same reasons.
         reasons = backend.get_class().validate_configuration(
-            device_capability=DeviceCapability(9, 0), **attn_selector_config._asdict()
+            device_capability=STANDS_IN_FOR, **attn_selector_config._asdict()
         )
         if reasons:
             raise ValueError(f"{BACKEND_NAME} is not valid for this configuration. Reason: {reasons}")

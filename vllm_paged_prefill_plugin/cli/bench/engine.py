@@ -1,9 +1,10 @@
 """The `bench engine` command."""
 
-import json
+import multiprocessing
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from statistics import median
@@ -14,8 +15,10 @@ import typer
 
 from vllm_paged_prefill_plugin import BACKEND_NAME
 
-from .engine_process import EngineError, EngineProcess
+from ..engines import EngineArguments, parse_engine_arguments
+from ..remote import Remote, RemoteError
 from .options import JsonPath, Only, fail, save, select
+from .player import Player
 from .tables import markdown
 from .traffic import TRAFFICS, Outcome, Traffic
 
@@ -24,6 +27,7 @@ BUILT_IN_MODEL = "llama-3.1-8b"
 BUILT_IN_KV_CACHE_GIB = 18.25
 WARM_UP_SCALE = 0.25
 LOG_LINES_ON_FAILURE = 40
+OWN_OPTIONS = {"model": "--model", "attention_backend": "--baseline", "kv_cache_memory_bytes": "--kv-cache-gib"}
 
 
 @dataclass
@@ -83,15 +87,13 @@ def command(
         ),
     ] = None,
     in_turn: Annotated[bool, typer.Option("--in-turn", help="Start one engine at a time, on the whole GPU.")] = False,
-    engine_args: Annotated[
-        str, typer.Option(metavar="JSON", help='More vLLM arguments for both engines, as in {"block_size": 16}.')
-    ] = "{}",
+    engine_args: EngineArguments = "{}",
     log_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keep the engines' logs here.")] = None,
     json_path: JsonPath = None,
 ) -> None:
     """Send the same traffic (agents, chat, long, steady) through vLLM with this backend and with a stock one."""
     names = sorted(select(TRAFFICS, only))
-    overrides = _parse_engine_args(engine_args)
+    overrides = parse_engine_arguments(engine_args, OWN_OPTIONS)
     if model is None and kv_cache_gib is None and not in_turn:
         kv_cache_gib = BUILT_IN_KV_CACHE_GIB
     side_by_side = kv_cache_gib is not None and not in_turn
@@ -107,7 +109,7 @@ def command(
             for group in [list(sides)] if side_by_side else [[label] for label in sides]:
                 logged = {logs / f"{label}.log": sides[label] for label in group}
                 _run_together(logged, settings, names, rounds, comparison, json_path)
-        except EngineError as error:
+        except RemoteError as error:
             log = error.log.read_text(errors="replace")
             typer.echo("\n".join(log.splitlines()[-LOG_LINES_ON_FAILURE:]), err=True)
             crowded = side_by_side and "out of memory" in log
@@ -131,18 +133,19 @@ def _run_together(
         engines = []
         for log, side in sides.items():
             typer.echo(f"starting {side.backend}")
-            process = EngineProcess(settings | {"attention_backend": side.backend}, longest, log)
+            player = partial(Player, settings | {"attention_backend": side.backend}, longest)
+            process = Remote(f"the {side.backend} engine", player, log, multiprocessing.get_context("spawn"))
             engines.append((side, stack.enter_context(closing(process))))
         for side, engine in engines:
-            side.engine, side.start_up_seconds = engine.wait_until_ready()
+            side.engine, side.start_up_seconds = engine.call("describe")
             typer.echo(f"{side.backend}: {', '.join(f'{key}={value}' for key, value in side.engine.items())}")
             for name in names:
-                engine.play(Traffic(name, 0, comparison.scale * WARM_UP_SCALE))
+                engine.call("play", Traffic(name, 0, comparison.scale * WARM_UP_SCALE))
 
         for number in range(1, rounds + 1):
             for name in names:
                 for side, engine in engines:
-                    outcome = engine.play(Traffic(name, number, comparison.scale))
+                    outcome = engine.call("play", Traffic(name, number, comparison.scale))
                     side.outcomes.setdefault(name, []).append(outcome)
                     save(comparison, json_path)
                     typer.echo(f"round {number}, {name}, {side.backend}: {outcome.seconds:.3f} s")
@@ -158,19 +161,6 @@ def _settings(model: str | None, kv_cache_gib: float | None) -> dict[str, Any]:
         # Beside an explicit size, the utilisation only sets how much of the GPU must be free at start-up.
         settings |= {"kv_cache_memory_bytes": int(kv_cache_gib * 2**30), "gpu_memory_utilization": 0.1}
     return settings
-
-
-def _parse_engine_args(text: str) -> dict[str, Any]:
-    try:
-        arguments = json.loads(text)
-    except json.JSONDecodeError as error:
-        fail(f"--engine-args is not JSON: {error}")
-    if not isinstance(arguments, dict):
-        fail("--engine-args must be a JSON object")
-    options = {"model": "--model", "attention_backend": "--baseline", "kv_cache_memory_bytes": "--kv-cache-gib"}
-    for key in arguments.keys() & options:
-        fail(f"--engine-args cannot set {key}: use {options[key]}")
-    return arguments
 
 
 def _figures(outcomes: Sequence[Outcome]) -> list[str]:
