@@ -1,5 +1,6 @@
 """Starts `vllm serve` on loopback and talks to it in token ids."""
 
+import json
 import os
 import re
 import signal
@@ -21,6 +22,29 @@ TIMEOUT_SECONDS = 480
 class Launch:
     arguments: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+
+
+def launch(backend, *arguments, graphs="FULL_AND_PIECEWISE", requests=32, chunk=512, **environment):
+    """SmolLM2 on a GPU that it shares, with few graphs to capture."""
+    compilation = {
+        "cudagraph_mode": graphs,
+        "prefill_cudagraph_capture_token_sizes": [32, 128, chunk],
+        "decode_cudagraph_capture_request_sizes": [4, requests],
+    }
+    options = (
+        f"--attention-backend {backend} --skip-tokenizer-init --max-model-len 4096 --max-num-seqs {requests} "
+        f"--max-num-batched-tokens {chunk} --kv-cache-memory-bytes {2**30} --gpu-memory-utilization 0.05"
+    )
+    return Launch(
+        [SMOLLM2, *options.split(), "--compilation-config", json.dumps(compilation), *arguments],
+        {"OMP_NUM_THREADS": "2", "VLLM_USE_FLASHINFER_SAMPLER": "0", **environment},
+    )
+
+
+def launch_ours(settings=None, *arguments, **options):
+    """A synchronisation in a step, or a compilation after warm-up, kills the server."""
+    arguments += ("--jit-monitor-mode", "error", "--additional-config", json.dumps({"paged_prefill": settings or {}}))
+    return launch("PAGED_PREFILL", *arguments, VLLM_GPU_SYNC_CHECK="error", VLLM_LOG_STATS_INTERVAL="0.02", **options)
 
 
 @dataclass
@@ -85,9 +109,15 @@ class Server:
             for token, candidates in zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
         ]
 
-    def prefix_cache_hits(self):
+    def metric(self, name):
+        """Summed over its labels."""
         metrics = self.session.get(f"{self.url}/metrics", timeout=TIMEOUT_SECONDS).text
-        return float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)$", metrics, re.MULTILINE)[1])
+        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", metrics, re.MULTILINE)
+        assert values, f"there is no metric {name}"
+        return sum(map(float, values))
+
+    def prefix_cache_hits(self):
+        return self.metric("prefix_cache_hits_total")
 
     def reads_saved(self):
         """KV token reads that prefix sharing has saved so far, according to the log."""
@@ -117,8 +147,8 @@ def serve(launches, log_folder):
     """Starts all the named servers at once, and fails as soon as any of them dies."""
     with ExitStack() as stack:
         servers = {}
-        for (name, launch), port in zip(launches.items(), free_ports(len(launches)), strict=True):
-            servers[name] = Server(launch, port, log_folder / f"{name}.log")
+        for (name, how), port in zip(launches.items(), free_ports(len(launches)), strict=True):
+            servers[name] = Server(how, port, log_folder / f"{name}.log")
             stack.callback(servers[name].stop)
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while starting := [server for server in servers.values() if not server.is_ready()]:

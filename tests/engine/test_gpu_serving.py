@@ -3,46 +3,24 @@
 Rounding is judged by the stock backends' own: how far TRITON_ATTN's log-probabilities lie from FLASH_ATTN's.
 """
 
-import json
+import re
 from dataclasses import dataclass
 from functools import cache
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
-from servers import SMOLLM2, Completion, Launch, serve
+from servers import SMOLLM2, Completion, launch, launch_ours, serve
+
+from vllm_paged_prefill_plugin.cli.evaluation.prompts import prose
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("gpu servers")]
 
 ALLOWED_RATIO = 1.5
-CHUNK = 512
 PASSAGE_LENGTHS = [3000, 17, 1025, 2, 640, 64, 1500, 333]
 PREFIX_LENGTH = 3072
 SUFFIX_LENGTHS = range(1, 190, 6)  # Together they take several chunks, so decodes meet prefills.
 NEW_TOKENS = 64
-
-
-def launch(backend, *arguments, graphs="FULL_AND_PIECEWISE", **environment):
-    compilation = {
-        "cudagraph_mode": graphs,
-        "prefill_cudagraph_capture_token_sizes": [32, 128, CHUNK],
-        "decode_cudagraph_capture_request_sizes": [4, 32],
-    }
-    options = (
-        f"--attention-backend {backend} --skip-tokenizer-init --max-model-len 4096 --max-num-seqs 32 "
-        f"--max-num-batched-tokens {CHUNK} --kv-cache-memory-bytes {2**30} --gpu-memory-utilization 0.05"
-    )
-    return Launch(
-        [SMOLLM2, *options.split(), "--compilation-config", json.dumps(compilation), *arguments],
-        {"OMP_NUM_THREADS": "2", "VLLM_USE_FLASHINFER_SAMPLER": "0", **environment},
-    )
-
-
-def launch_ours(settings=None, **options):
-    """A synchronisation in a step, or a compilation after warm-up, kills the server."""
-    arguments = ["--jit-monitor-mode", "error", "--additional-config", json.dumps({"paged_prefill": settings or {}})]
-    return launch("PAGED_PREFILL", *arguments, VLLM_GPU_SYNC_CHECK="error", VLLM_LOG_STATS_INTERVAL="0.02", **options)
 
 
 OURS = {
@@ -50,6 +28,7 @@ OURS = {
     "interleaved": launch_ours(graphs="FULL", VLLM_KV_CACHE_LAYOUT="BLHNC"),
     "unshared": launch_ours({"share_prefixes": False}),
 }
+LOSSY = {"skipping": launch_ours({"skip_softmax": 100})}
 STOCK = {"flash": launch("FLASH_ATTN"), "triton": launch("TRITON_ATTN")}
 
 
@@ -63,7 +42,7 @@ class Results:
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
-    with serve(OURS | STOCK, tmp_path_factory.mktemp("logs")) as servers:
+    with serve(OURS | LOSSY | STOCK, tmp_path_factory.mktemp("logs")) as servers:
         yield servers
 
 
@@ -72,8 +51,7 @@ def results_of(servers):
     """Sends a server the traffic when its results are first wanted, so that one that dies fails only its own tests."""
     from transformers import AutoTokenizer
 
-    prose = " ".join(" ".join(topics[name] for name in sorted(topics)).split())  # Python's language reference.
-    tokens = iter(AutoTokenizer.from_pretrained(SMOLLM2).encode(prose[:100_000], verbose=False))
+    tokens = iter(AutoTokenizer.from_pretrained(SMOLLM2).encode(prose()[:100_000], verbose=False))
 
     def take(length):
         return [next(tokens) for _ in range(length)]
@@ -149,3 +127,14 @@ def test_sharing_runs_in_decode_steps_and_is_within_rounding_of_not_sharing(resu
     assert results_of(name).reads_saved > NEW_TOKENS / 4 * one_step  # Far more than the prefills could account for.
     assert results_of("unshared").reads_saved == 0
     assert_within_rounding(decode_distance, results_of, name, "unshared")
+
+
+def test_skip_softmax_logs_its_share_and_keeps_the_perplexity(servers, results_of):
+    rise = np.expm1((results_of("flash").scores - results_of("skipping").scores).mean())
+    lines = re.findall(r"skip-softmax skipped [\d.]+% of key tiles \((\d+) of (\d+)\)", servers["skipping"].log)
+    skipped, met = np.array([(0, 0), *lines], dtype=np.int64).sum(0)
+    print(f"{skipped} of {met} tiles skipped in the intervals logged, perplexity {rise:+.2%}")
+
+    assert 0 < skipped < met
+    assert rise < 0.05
+    assert "skip-softmax" not in servers["default"].log
