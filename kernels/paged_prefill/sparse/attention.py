@@ -28,7 +28,7 @@ def _inverts(call: Call, max_query_len: int, kernel: str) -> bool:
 def scratch_bytes(tokens: int, heads: int, kv_heads: int, head_size: int, top_k: int, device: torch.device) -> int:
     """A bound on what a call with up to `tokens` tokens allocates, whatever its cache. It is below 512 MiB."""
     shape = Shape(heads // kv_heads, kv_heads, head_size, top_k, torch.bfloat16, torch.bfloat16, 0, "none", device)
-    return max(most_split_bytes(shape), 0 if obstacle(shape, 0) else most_round_bytes(tokens, shape))
+    return max(most_split_bytes(shape), 0 if obstacle(shape, 1) else most_round_bytes(tokens, shape))
 
 
 def block_sparse_attention(

@@ -45,37 +45,46 @@ def keys_of(code: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _count_ended(picks: Picks, tokens: tl.tensor, first: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+    requests = first + tl.arange(0, AT_ONCE)[None, :]
+    ends = tl.load(picks.cu_seqlens_q + 1 + requests, requests < picks.requests, 0x7FFFFFFF)
+    return tl.sum((ends <= tokens).to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
 def _find_requests(picks: Picks, tokens: tl.tensor) -> tl.tensor:
     """Past the last request's tokens it is the number of requests."""
-    AT_ONCE: tl.constexpr = 512 if tokens.shape[0] == 1 else 32
-    ended = tl.zeros([tokens.shape[0], AT_ONCE], tl.int32)
-    for first in range(0, picks.requests, AT_ONCE):
-        requests = first + tl.arange(0, AT_ONCE)[None, :]
-        ends = tl.load(picks.cu_seqlens_q + 1 + requests, requests < picks.requests, 0x7FFFFFFF)
-        ended += (ends <= tokens).to(tl.int32)
-    return tl.sum(ended, 1, keep_dims=True)
+    AT_ONCE: tl.constexpr = 128 if tokens.shape[0] == 1 else 32
+    ended = _count_ended(picks, tokens, 0, AT_ONCE)
+    for first in range(AT_ONCE, picks.requests, AT_ONCE):
+        ended += _count_ended(picks, tokens, first, AT_ONCE)
+    return ended
 
 
 @triton.jit
 def resolve(picks: Picks, tokens: tl.tensor, wanted: tl.tensor, kv_head: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
-    """For a column of tokens, the block and the code of each pick: `[tokens, TOPK padded to a power of two]`."""
+    """For a column of tokens, the block and the code of each pick: `[tokens, TOPK padded to a power of two]`.
+
+    A decode step waits for this, so the loads come in two rounds, and none depends on another of its round.
+    """
     slots = tl.arange(0, triton.next_power_of_2(TOPK))[None, :]
     lists = picks.blocks + kv_head * picks.head_stride + tokens * picks.token_stride
     blocks = tl.load(lists + slots * picks.slot_stride, wanted & (slots < TOPK), -1)
-    counts = blocks >= 0
+    request = _find_requests(picks, tokens)
+
+    in_request = wanted & (request < picks.requests)
+    in_table = in_request & (blocks >= 0) & (blocks < picks.table_width)
+    pages = tl.load(picks.block_table + request * picks.table_stride + blocks, in_table, -1)
+    offset = tokens - tl.load(picks.cu_seqlens_q + request, in_request, 0)
+    position = tl.load(picks.prefix_lens + request, in_request, 0) + offset
+    end = tl.minimum(position + 1, tl.load(picks.seq_lens + request, in_request, 0))
+
+    counts = (offset >= 0) & (pages >= 0) & (pages < picks.pages) & (blocks < tl.cdiv(end, BLOCK))
+    # vLLM's indexer fills only as many slots as the token has blocks, and leaves the others stale.
+    counts &= slots * BLOCK <= position
     for first in range(0, TOPK, COMPARED_AT_ONCE):
         others = first + tl.arange(0, COMPARED_AT_ONCE)[None, :]
         earlier = tl.load(lists + others * picks.slot_stride, wanted & (others < TOPK), -1)
         repeats = (earlier[:, None, :] == blocks[:, :, None]) & (others[:, None, :] < slots[:, :, None])
         counts &= tl.max(repeats.to(tl.int32), 2) == 0
-
-    request = _find_requests(picks, tokens)
-    wanted &= request < picks.requests
-    offset = tokens - tl.load(picks.cu_seqlens_q + request, wanted, 0)
-    position = tl.load(picks.prefix_lens + request, wanted, 0) + offset
-    end = tl.minimum(position + 1, tl.load(picks.seq_lens + request, wanted & (offset >= 0), 0))
-    # vLLM's indexer fills only as many slots as the token has blocks, and leaves the others stale.
-    counts &= (slots * BLOCK <= position) & (blocks < tl.minimum(tl.cdiv(end, BLOCK), picks.table_width))
-    pages = tl.load(picks.block_table + request * picks.table_stride + blocks, counts, -1)
-    keys = tl.where((pages >= 0) & (pages < picks.pages), tl.minimum(end - blocks * BLOCK, BLOCK), 0)
-    return blocks, make_code(pages, keys)
+    return blocks, make_code(pages, tl.where(counts, tl.minimum(end - blocks * BLOCK, BLOCK), 0))

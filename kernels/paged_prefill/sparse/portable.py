@@ -18,7 +18,11 @@ from paged_prefill.sparse.pages import KEYS, VALUES, Cache, common_scale, locate
 from paged_prefill.sparse.picks import BLOCK, Picks, keys_of, page_of, resolve
 
 MOST_ROWS = 64
-MOST_SPLITS = 32
+SPLITS = (1, 2, 4, 8, 16, 32)
+START_COST = 192
+"""What a program spends before its first step and after its last, in the time that one key takes."""
+MOST_WAVES = 4
+"""Picks are not split into more programs than run in this many waves."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Tiles:
     keys: int
     """The width of the sub-tiles into which a block is cut."""
     programs: int
-    """Picks are split until each multiprocessor has about this many programs."""
+    """That a multiprocessor runs at once."""
     options: tuple[tuple[str, int], ...]
     overlaps: bool = False
     """Whether a kernel may start before the last has ended."""
@@ -36,7 +40,7 @@ _ONE_WAVE = ("num_warps", 1), ("num_stages", 1), ("matrix_instr_nonkdim", 16)
 TILES = {
     "gfx942": Tiles(32, 8, (*_ONE_WAVE, ("kpack", 2))),
     "gfx950": Tiles(64, 8, _ONE_WAVE),
-    90: Tiles(64, 2, (("num_warps", 4), ("num_stages", 3), ("launch_pdl", True)), overlaps=True),
+    90: Tiles(128, 1, (("num_warps", 4), ("num_stages", 3), ("launch_pdl", True)), overlaps=True),
 }
 OTHER_TILES = Tiles(64, 2, (("num_warps", 4), ("num_stages", 2)))
 
@@ -122,18 +126,17 @@ def sparse_attention(
 
 @entry_point(triton.jit)
 def merge_splits(
-    output: tl.tensor, output_token: tl.int64, output_head: tl.int64, scratch: tl.tensor, splits: tl.int32,
-    PADDED: tl.constexpr, T: tl.constexpr, S: tl.constexpr,
+    output: tl.tensor, output_token: tl.int64, output_head: tl.int64, scratch: tl.tensor,
+    SPLITS: tl.constexpr, T: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, split, channels = tl.program_id(0), tl.arange(0, PADDED)[:, None], tl.arange(0, S.head_size)[None, :]
-    partial, exists = _locate_split(scratch, row, split, splits, S), split < splits
+    row, channels = tl.program_id(0), tl.arange(0, S.head_size)[None, :]
+    partial = _locate_split(scratch, row, tl.arange(0, SPLITS)[:, None], SPLITS, S)
     token, head = row // (S.kv_heads * S.group), row % (S.kv_heads * S.group)
     destination = locate_heads(HeadsView(output, 0, output_token, output_head), token, head)
     if T.overlaps:
         gdc_wait()
         gdc_launch_dependents()
-    sums = tl.load(partial + channels, exists, 0.0)
-    tops, totals = tl.load(partial + S.head_size, exists, NOTHING_SEEN), tl.load(partial + S.head_size + 1, exists, 0.0)
+    sums, tops, totals = tl.load(partial + channels), tl.load(partial + S.head_size), tl.load(partial + S.head_size + 1)
     shares = decay(tops, tl.max(tops))
     result = tl.sum(sums * shares, 0, keep_dims=True) * normaliser(tl.sum(totals * shares))
     tl.store(destination + channels, narrowed(result, output.dtype.element_ty))
@@ -145,28 +148,34 @@ def _attention_launcher(shape: Shape, rows: int, tiles: Tiles) -> Launcher:
 
 
 @functools.cache
-def _merge_launcher(shape: Shape, padded: int, tiles: Tiles) -> Launcher:
-    return Launcher(merge_splits, padded, tiles, shape, **dict(tiles.options, num_warps=1))
+def _merge_launcher(shape: Shape, splits: int, tiles: Tiles) -> Launcher:
+    return Launcher(merge_splits, splits, tiles, shape, **dict(tiles.options, num_warps=max(splits // 8, 1)))
 
 
 def most_split_bytes(shape: Shape) -> int:
     programs = TILES.get(chip_of(shape.device), OTHER_TILES).programs * processors_of(shape.device)
-    return programs * min(shape.group, MOST_ROWS) * (shape.head_size + 8) * torch.float32.itemsize
+    return MOST_WAVES * programs * min(shape.group, MOST_ROWS) * (shape.head_size + 8) * torch.float32.itemsize
+
+
+@functools.lru_cache(maxsize=4096)
+def _count_splits(programs: int, steps: int, keys: int, at_once: int) -> int:
+    """As many as end soonest. A last wave that is nearly empty takes about as long as a full one."""
+    allowed = [splits for splits in SPLITS if splits == 1 or programs * splits <= MOST_WAVES * at_once]
+    return min(allowed, key=lambda splits: -(-programs * splits // at_once) * (-(-steps // splits) * keys + START_COST))
 
 
 def attend_by_token(call: Call, tiles: Tiles | None = None) -> None:
     shape = call.shape
     tiles = tiles or TILES.get(chip_of(shape.device), OTHER_TILES)
     rows = min(max(1 << (shape.group - 1).bit_length(), 16), MOST_ROWS)
-    programs = call.tokens * shape.kv_heads * -(-shape.group // rows)
-    all_steps = shape.topk * BLOCK.value // tiles.keys
-    steps = -(-all_steps // min(max(tiles.programs * processors_of(shape.device) // programs, 1), MOST_SPLITS))
-    splits, all_rows = -(-all_steps // steps), call.tokens * shape.kv_heads * shape.group
+    programs, steps = call.tokens * shape.kv_heads * -(-shape.group // rows), shape.topk * BLOCK.value // tiles.keys
+    splits = _count_splits(programs, steps, tiles.keys, tiles.programs * processors_of(shape.device))
+    all_rows = call.tokens * shape.kv_heads * shape.group
     size = all_rows * splits * (shape.head_size + 8) if splits > 1 else 0
     scratch = torch.empty(size, dtype=torch.float32, device=shape.device)
     _attention_launcher(shape, rows, tiles)(
         programs * splits, *call.picks, *call.cache, *call.query, *call.output, call.scale, call.tokens, scratch,
-        splits, steps,
+        splits, -(-steps // splits),
     )  # fmt: skip
     if splits > 1:
-        _merge_launcher(shape, 4 if splits <= 4 else MOST_SPLITS, tiles)(all_rows, *call.output, scratch, splits)
+        _merge_launcher(shape, splits, tiles)(all_rows, *call.output, scratch)

@@ -39,9 +39,12 @@ class Stacking:
     """Whether a kernel may start before the last has ended."""
     stages: int = 5
     bstages: int = 4
-    fold: int = 3
-    policy: str = "evict_first"
-    qpolicy: str = ""
+    fold: int = 2
+    ahead: int = 2
+    order: str = "softmax"
+    skip: str = ""
+    tma: bool = True
+    prefetch: bool = True
 
 
 def choose_stacking(shape: Shape, workers: int, overlaps: bool) -> Stacking:

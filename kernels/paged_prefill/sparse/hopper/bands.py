@@ -5,7 +5,7 @@ The first is bound by memory and the second by arithmetic, and workers soon drif
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, normaliser, raise_top, weigh
@@ -15,11 +15,20 @@ from paged_prefill.hopper.ring import Ring
 from paged_prefill.launch import entry_point
 from paged_prefill.sparse import pages
 from paged_prefill.sparse.hopper.blocks import load_blocks, make_block_ring, make_staging
-from paged_prefill.sparse.hopper.parts import Parts, load_part
-from paged_prefill.sparse.hopper.queries import copied_rows, start_query, take_query
-from paged_prefill.sparse.hopper.step import SCORES, SWIZZLED, hide_keys, start_scores, start_sums
+from paged_prefill.sparse.hopper.parts import Parts, load_part, prefetch_parts
+from paged_prefill.sparse.hopper.queries import await_query, copied_rows, start_query
+from paged_prefill.sparse.hopper.step import (
+    SCORES,
+    SWIZZLED,
+    hide_keys,
+    make_baton,
+    pass_baton,
+    start_scores,
+    start_sums,
+    take_baton,
+)
 from paged_prefill.sparse.pages import KEYS, VALUES, Cache, common_scale, view_cache
-from paged_prefill.sparse.tables import Round, Tables, count_bands
+from paged_prefill.sparse.tables import Round, Tables, count_bands, load_pair
 
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 STAGES = gl.constexpr(4)
@@ -27,11 +36,19 @@ STAGES = gl.constexpr(4)
 
 
 @gluon.jit
-def _load_shared(ring: Ring, cache: Cache, span: gl.tuple, tables: Tables, K: gl.constexpr, S: gl.constexpr) -> None:
+def _load_shared(
+    ring: Ring,
+    boxes: tma.tensor_descriptor,
+    cache: Cache,
+    span: gl.tuple,
+    tables: Tables,
+    K: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
     staging, turn = make_staging(cache, S), 0
     for band in range(span[0], span[1], K.workers):
         blocks = gl.load(tables.band_counts + 2 * band)
-        load_blocks(ring, staging, turn, cache, tables.shared_blocks + 2 * band * K.slots, blocks, S)
+        load_blocks(ring, staging, turn, boxes, cache, tables.shared_blocks + 2 * band * K.slots, blocks, K, S)
         turn += 2 * blocks
 
 
@@ -43,18 +60,32 @@ def _locate_rows(band: gl.tensor, rows: gl.tensor, round: Round, K: gl.constexpr
 
 
 @gluon.jit
+def _find_parts(
+    band: gl.tensor, end: gl.tensor, rows: gl.tensor, first_head: gl.tensor, round: Round, tables: Tables,
+    K: gl.constexpr, S: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """Each row's first part and its count of them, and the band's pair of counts."""
+    kv_head = band // count_bands(round, K)
+    tokens, exists = _locate_rows(band, rows, round, K, S)
+    counts = gl.load(tables.part_counts + kv_head * round.tokens + tokens, exists & (band < end), 0)
+    return ((kv_head - first_head) * round.tokens + tokens) * S.topk, counts, load_pair(tables.band_counts, band, end)
+
+
+@gluon.jit
 def _join_parts(
-    parts: Parts, first_part: gl.tensor, members: gl.tensor, counts: gl.tensor, most: gl.tensor, K: gl.constexpr,
-    S: gl.constexpr,
+    parts: Parts, first_part: gl.tensor, members: gl.tensor, counts: gl.tensor, most: gl.tensor,
+    K: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     sums = gl.zeros([ROWS, S.head_size], gl.float32, accumulator_layout(S.head_size))
     top, total = gl.full_like(counts, NOTHING_SEEN, dtype=gl.float32), gl.full_like(counts, 0, dtype=gl.float32)
     for first in range(0, most, K.fold):
+        if K.ahead > 0:
+            coming = first + K.ahead
+            prefetch_parts(parts, first_part + coming, members, gl.minimum(counts - coming, K.fold), S)
         loaded: gl.tuple = ()
         new_top = top
         for part in gl.static_range(gl.constexpr(K.fold)):
             loaded += (load_part(parts, first_part + first + part, members, first + part < counts, S),)
-        gl.barrier()  # Or ptxas would wait for half of the loads before it starts the others.
         for part in gl.static_range(gl.constexpr(K.fold)):
             new_top = gl.maximum(new_top, loaded[part][1])
         sums, total, top = scale_rows(sums, decay(top, new_top)), total * decay(top, new_top), new_top
@@ -65,50 +96,78 @@ def _join_parts(
 
 
 @gluon.jit
+def _load_mask(
+    tables: Tables, record: gl.tensor, exists: gl.tensor, rows: gl.tensor, K: gl.constexpr, S: gl.constexpr
+) -> gl.tuple:
+    """Whether a shared block needs a mask, and the keys that each row sees."""
+    places = tables.shared_keys + record * K.band_tokens + rows // S.group
+    return gl.load(tables.shared_masked + record, exists, 0), gl.load(
+        places, exists & (rows < K.band_tokens * S.group), 0
+    )
+
+
+@gluon.jit
 def _attend_shared(
-    state: gl.tuple, query: gl.tensor, ring: Ring, turn: gl.tensor, scale: gl.tensor, record: gl.tensor,
-    rows: gl.tensor, tables: Tables, K: gl.constexpr, S: gl.constexpr,
+    state: gl.tuple, query: gl.shared_memory_descriptor, ring: Ring, baton: gl.shared_memory_descriptor,
+    turn: gl.tensor, scale: gl.tensor, mask: gl.tuple, WARPGROUP: gl.constexpr, K: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
+    """The query stays in shared memory. Kept in registers, ptxas 12.9 overwrites it with the weights."""
     sums, top, total = state
-    masked = gl.load(tables.shared_masked + record)
-    seen = gl.load(tables.shared_keys + record * K.band_tokens + rows // S.group, rows < K.band_tokens * S.group, 0)
-    scores, _ = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn), query])
+    if K.order == "scores":
+        take_baton(baton, turn >> 1, WARPGROUP)
+    scores = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn)])
+    if K.order == "scores":
+        pass_baton(baton, WARPGROUP)
     ring.release(turn)
-    if masked != 0:
-        scores = hide_keys(scores, seen)
+    if K.order == "softmax":
+        take_baton(baton, turn >> 1, WARPGROUP)
+    if mask[0] != 0:
+        scores = hide_keys(scores, mask[1])
     new_top = raise_top(scores, top, scale)
     weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
     total = total * factor + gl.sum(weights, 1)
-    sums, _ = warpgroup_mma_wait(0, deps=start_sums(weights, scale_rows(sums, factor), ring, turn + 1, True))
+    products = start_sums(weights, scale_rows(sums, factor), ring, turn + 1, True)
+    if K.order == "softmax":
+        pass_baton(baton, WARPGROUP)
+    sums, _ = warpgroup_mma_wait(0, deps=products)
     ring.release(turn + 1)
     return sums, new_top, total
 
 
 @gluon.jit
 def _take_bands(
-    ring: Ring, queries: HeadsView, output: HeadsView, scales: gl.tuple, parts: Parts, span: gl.tuple,
-    first_head: gl.tensor, round: Round, tables: Tables, WARPGROUP: gl.constexpr, K: gl.constexpr, S: gl.constexpr,
+    ring: Ring, baton: gl.shared_memory_descriptor, queries: HeadsView, output: HeadsView, scales: gl.tuple,
+    parts: Parts, span: gl.tuple, first_head: gl.tensor, round: Round, tables: Tables, WARPGROUP: gl.constexpr,
+    K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: gl.constexpr = ring.parts[0].dtype
     STORED: gl.constexpr = sector_layout(S.head_size)
     buffer = gl.allocate_shared_memory(DTYPE, [ROWS, S.head_size], SWIZZLED)
-    rows, copied = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES)), WARPGROUP * ROWS + copied_rows(S)
-    turn = 0
+    rows = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    turn, found = 0, _find_parts(span[0], span[1], rows, first_head, round, tables, K, S)
+    if K.ahead > 0:
+        prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], K.ahead), S)
     for band in range(span[0], span[1], K.workers):
         kv_head = band // count_bands(round, K)
-        blocks, most_parts = gl.load(tables.band_counts + 2 * band), gl.load(tables.band_counts + 2 * band + 1)
+        first_part, counts, (blocks, most_parts) = found
+        found = _find_parts(band + K.workers, span[1], rows, first_head, round, tables, K, S)
         tokens, exists = _locate_rows(band, rows, round, K, S)
-        counts = gl.load(tables.part_counts + kv_head * round.tokens + tokens, exists, 0)
+        copied = WARPGROUP * ROWS + copied_rows(S)
         copied_tokens, copied_exists = _locate_rows(band, copied, round, K, S)
         gl.barrier()
         heads = kv_head * S.group + copied % S.group
-        start_query(buffer, queries, round.first_token + copied_tokens, heads, copied_exists, S, "")
-        first_part = ((kv_head - first_head) * round.tokens + tokens) * S.topk
+        start_query(buffer, queries, round.first_token + copied_tokens, heads, copied_exists, S)
+        mask = _load_mask(tables, band * K.slots, True, rows, K, S)
         state = _join_parts(parts, first_part, rows % S.group, counts, most_parts, K, S)
-        query = take_query(buffer)
+        if K.ahead > 0:
+            prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], K.ahead), S)
+        await_query()
+        fence_async_shared()
+        gl.barrier()
         for block in range(blocks):
-            state = _attend_shared(state, query, ring, turn, scales[KEYS], band * K.slots + block, rows, tables, K, S)
-            turn += 2
+            next_mask = _load_mask(tables, band * K.slots + block + 1, block + 1 < blocks, rows, K, S)
+            state = _attend_shared(state, buffer, ring, baton, turn, scales[KEYS], mask, WARPGROUP, K)
+            turn, mask = turn + 2, next_mask
         result = gl.convert_layout(scale_rows(state[0], normaliser(state[2]) * scales[VALUES]).to(DTYPE), STORED)
         destinations = locate_heads(output, round.first_token + tokens, kv_head * S.group + rows % S.group)
         channels = gl.arange(0, S.head_size, gl.SliceLayout(0, STORED))[None, :]
@@ -117,14 +176,14 @@ def _take_bands(
 
 @entry_point(gluon.jit, *pages.UNALIGNED)
 def attend_bands(
-    kv_cache: gl.tensor, cache_page: gl.int64, cache_head: gl.int64,
+    boxes: tma.tensor_descriptor, kv_cache: gl.tensor, cache_page: gl.int64, cache_head: gl.int64,
     k_scale: gl.tensor, k_head: gl.int64, k_slot: gl.int64, v_scale: gl.tensor, v_head: gl.int64, v_slot: gl.int64,
     q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, chunk: gl.int32,
     first_token: gl.int32, tokens: gl.int32, chunk_heads: gl.int32, chunk_tiles: gl.int32, bin_stride: gl.int32,
     tables: Tables, parts: Parts, output: gl.tensor, output_token: gl.int64, output_head: gl.int64,
     K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    ring = make_block_ring(q.dtype.element_ty, K.bstages, WARPGROUPS, S)
+    ring, baton = make_block_ring(q.dtype.element_ty, K.bstages, WARPGROUPS, S), make_baton(WARPGROUPS)
     cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
     queries, outputs = HeadsView(q, tokens, q_token, q_head), HeadsView(output, tokens, output_token, output_head)
     round, first_head = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride), chunk * chunk_heads
@@ -135,9 +194,9 @@ def attend_bands(
     scales = scale * common_scale(cache, KEYS, S), gl.to_tensor(common_scale(cache, VALUES, S))
     gl.warp_specialize(
         (
-            (_take_bands, (ring, queries, outputs, scales, parts, span, first_head, round, tables, 0, K, S)),
-            (_take_bands, (ring, queries, outputs, scales, parts, span, first_head, round, tables, 1, K, S)),
-            (_load_shared, (ring, cache, span, tables, K, S)),
+            (_take_bands, (ring, baton, queries, outputs, scales, parts, span, first_head, round, tables, 0, K, S)),
+            (_take_bands, (ring, baton, queries, outputs, scales, parts, span, first_head, round, tables, 1, K, S)),
+            (_load_shared, (ring, boxes, cache, span, tables, K, S)),
         ),
         (4, 4),
         (224, 56),

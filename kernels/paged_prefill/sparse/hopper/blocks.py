@@ -3,9 +3,11 @@
 Keys past a code's count may be NaN, so they come as zeros. An fp8 block is staged, and widened once for all its rows.
 """
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from paged_prefill.core.precision import widened
 from paged_prefill.hopper.gather import prefetch_rows
@@ -19,6 +21,12 @@ from paged_prefill.sparse.tables import load_pair
 ONE_A_THREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 WIDENED_ROWS = gl.constexpr(64)
+
+
+def describe_blocks(kv_cache: torch.Tensor) -> TensorDescriptor:
+    """A box is the keys or the values of a whole block."""
+    layout = gl.NVMMASharedLayout(128, 8 * kv_cache.itemsize, rank=4)
+    return TensorDescriptor.from_tensor(kv_cache, [1, 1, BLOCK.value, kv_cache.shape[3] // 2], layout)
 
 
 @gluon.jit
@@ -86,8 +94,8 @@ def _announce(ring: Ring, turn: gl.tensor) -> None:
 
 @gluon.jit
 def load_blocks(
-    ring: Ring, staging: gl.tuple, first_turn: gl.tensor, cache: Cache, records: gl.tensor, count: gl.tensor,
-    S: gl.constexpr,
+    ring: Ring, staging: gl.tuple, first_turn: gl.tensor, boxes: tma.tensor_descriptor, cache: Cache,
+    records: gl.tensor, count: gl.tensor, K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """`records` holds a code and a KV head for each block. The next block is on its way while one is awaited."""
     current, following = load_pair(records, 0, count), load_pair(records, 1, count)
@@ -95,7 +103,8 @@ def load_blocks(
         _start_copy(staging[side], cache, side, current, S)
     for block in range(count):
         turn, later = first_turn + 2 * block, load_pair(records, block + 2, count)
-        _prefetch(cache, following, S)
+        if K.prefetch:
+            _prefetch(cache, following, S)
         if len(staging) > 0:
             for side in gl.static_range(2):
                 ring.reserve(turn + side)
@@ -104,6 +113,14 @@ def load_blocks(
                 _widen(staging[side], ring.buffer(turn + side), S)
                 _announce(ring, turn + side)
                 _start_copy(staging[side], cache, side, following, S)
+        elif K.tma and keys_of(current[0]) == BLOCK:
+            buffers = ring.parts[0]._reinterpret(
+                shape=[ring.filled.shape[0], 1, 1, BLOCK, S.head_size], layout=boxes.layout
+            )
+            for side in gl.static_range(2):
+                filled, corner = ring.reserve(turn + side), (page_of(current[0]), current[1], 0, side * S.head_size)
+                mbarrier.expect(filled, boxes.block_type.nbytes)
+                tma.async_load(boxes, corner, filled, buffers.index(ring.stage(turn + side)))
         else:
             for side in gl.static_range(2):
                 ring.reserve(turn + side)

@@ -44,11 +44,11 @@ def _locate_sums(parts: Parts, part: gl.tensor, members: gl.tensor, S: gl.conste
 @gluon.jit
 def store_part(
     parts: Parts, part: gl.tensor, members: gl.tensor, exists: gl.tensor, sums: gl.tensor, top: gl.tensor,
-    total: gl.tensor, S: gl.constexpr, POLICY: gl.constexpr,
+    total: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
     LAYOUT: gl.constexpr = stored_layout(S.head_size)
     result = _reordered(scale_rows(sums, normaliser(total)).to(parts.sums.dtype.element_ty), LAYOUT)
-    gl.store(_locate_sums(parts, part, members, S), result, rows_like(exists, LAYOUT), eviction_policy=POLICY)
+    gl.store(_locate_sums(parts, part, members, S), result, rows_like(exists, LAYOUT), eviction_policy="evict_first")
     both = total.to(gl.uint32, bitcast=True).to(gl.int64) << 32 | top.to(gl.uint32, bitcast=True).to(gl.int64)
     gl.store(parts.statistics + (part * S.group + members), both, exists)
 
@@ -62,3 +62,15 @@ def load_part(parts: Parts, part: gl.tensor, members: gl.tensor, exists: gl.tens
     top = gl.where(exists, both.to(gl.int32).to(gl.float32, bitcast=True), NOTHING_SEEN)
     total = (both >> 32).to(gl.int32).to(gl.float32, bitcast=True)
     return _reordered(stored, accumulator_layout(S.head_size)), top, total
+
+
+@gluon.jit
+def prefetch_parts(parts: Parts, first: gl.tensor, members: gl.tensor, counts: gl.tensor, S: gl.constexpr) -> None:
+    """Start `counts` parts of each token on their way to L2. One of the four lanes that hold its first row does it."""
+    ASSEMBLY: gl.constexpr = (
+        "{ .reg .pred p; .reg .b32 lane; mov.u32 lane, %laneid; and.b32 lane, lane, 3; setp.eq.b32 p, lane, 0; "
+        "setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
+    )
+    SIZE: gl.constexpr = S.group * S.head_size
+    arguments = [(parts.sums + first * SIZE).to(gl.int64), gl.where(members == 0, counts * (2 * SIZE), 0)]
+    gl.inline_asm_elementwise(ASSEMBLY, "=r,l,r", arguments, gl.int32, is_pure=False, pack=1)

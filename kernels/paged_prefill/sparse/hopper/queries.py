@@ -1,4 +1,4 @@
-"""A warpgroup gathers its own query rows: with cp.async into its buffer, and from there into registers."""
+"""A warpgroup gathers its own query rows: with cp.async, since they need not be neighbours."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from paged_prefill.core.views import HeadsView, locate_heads
 from paged_prefill.hopper.registers import ROWS
-from paged_prefill.sparse.hopper.step import SCORES
 
 
 @gluon.constexpr_function
@@ -26,17 +25,14 @@ def copied_rows(S: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def start_query(
     buffer: gl.shared_memory_descriptor, queries: HeadsView, tokens: gl.tensor, heads: gl.tensor, exists: gl.tensor,
-    S: gl.constexpr, POLICY: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:  # fmt: skip
     channels = gl.arange(0, S.head_size, gl.SliceLayout(0, _query_layout(S.head_size)))[None, :]
-    async_copy.async_load(
-        buffer, locate_heads(queries, tokens, heads)[:, None] + channels, exists[:, None], eviction_policy=POLICY
-    )
+    async_copy.async_load(buffer, locate_heads(queries, tokens, heads)[:, None] + channels, exists[:, None])
     async_copy.commit_group()
 
 
 @gluon.jit
-def take_query(buffer: gl.shared_memory_descriptor) -> gl.tensor:
+def await_query() -> None:
     async_copy.wait_group(0)
     gl.barrier()
-    return buffer.load(gl.DotOperandLayout(0, SCORES, 2))

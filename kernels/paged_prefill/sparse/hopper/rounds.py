@@ -7,6 +7,7 @@ import torch
 from paged_prefill.launch import Launcher
 from paged_prefill.sparse.call import Call, Shape, chip_of, processors_of
 from paged_prefill.sparse.hopper import bands, stacked
+from paged_prefill.sparse.hopper.blocks import describe_blocks
 from paged_prefill.sparse.hopper.parts import Parts
 from paged_prefill.sparse.inversion import invert
 from paged_prefill.sparse.tables import (
@@ -46,8 +47,8 @@ def obstacle(shape: Shape, pages: int) -> str | None:
         return f"at most {WARPGROUP_ROWS} heads of q for each KV head"
     if shape.topk > MOST_TOPK:
         return f"at most {MOST_TOPK} picks in topk_idx"
-    if pages * shape.kv_heads > MOST_BINS or shape.kv_heads > MOST_KV_HEADS:
-        return f"a kv_cache with at most {MOST_KV_HEADS} KV heads, and {MOST_BINS} pages times KV heads"
+    if not 0 < pages * shape.kv_heads <= MOST_BINS or shape.kv_heads > MOST_KV_HEADS:
+        return f"a kv_cache with at most {MOST_KV_HEADS} KV heads, and 1 to {MOST_BINS} pages times KV heads"
     return None
 
 
@@ -70,9 +71,10 @@ def most_round_bytes(tokens: int, shape: Shape) -> int:
 def _run_round(call: Call, round: Round, sizes: list[int], parts: Parts, kernels: tuple) -> None:
     stacking, leave_parts, write_output = kernels
     tables = make_tables(sizes, call.shape.device)
+    boxes = None if call.shape.quantised else describe_blocks(call.cache[0])
     invert(call, round, tables, stacking)
     for chunk in range(call.shape.kv_heads // round.chunk_heads):
-        arguments = *call.cache, *call.query, call.scale, chunk, *round, tables, parts
+        arguments = boxes, *call.cache, *call.query, call.scale, chunk, *round, tables, parts
         leave_parts(stacking.workers, *arguments)
         write_output(stacking.workers, *arguments, *call.output)
 
