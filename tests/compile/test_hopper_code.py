@@ -78,6 +78,15 @@ def test_the_hot_loop_does_not_spill(code):
     assert [text for loop in loops for text in loop if re.search(r"\b(STL|LDL)\b", text)] == []
 
 
+def test_the_weights_do_not_overwrite_the_queries(code):
+    """ptxas 12.9 has given both products the same registers for their left side. Only values come transposed."""
+    for loop in hot_loops(code):
+        sides = [(re.search(r"GMMA\S* R\d+, (R\d+)?", text), "tnspB" in text) for text in loop]
+        weights, queries = ({side[1] for side, second in sides if side and second == which} for which in (True, False))
+        assert weights - {None}
+        assert weights.isdisjoint(queries)
+
+
 def test_no_half_register_is_spilled(code):
     """ptxas 12.9 has turned such spills into wrong results."""
     assert [text for text in code.values() if re.search(r"\bSTL\.[SU](8|16)", text)] == []
