@@ -124,17 +124,20 @@ def command(
         report.device, report.sample = device_name(on_gpu), Sample.of(workload)
     typer.echo(f"{model} on the {report.device}\n{report.sample}")
 
+    answers = {}
     with TemporaryDirectory() as scratch:
         logs = log_dir or Path(scratch)
         try:
             logs.mkdir(parents=True, exist_ok=True)
-            answers = Evaluation(config, arguments, workload, on_gpu, logs, announce).run(entrants, jobs)
+            for name, each in Evaluation(config, arguments, workload, on_gpu, logs, announce).run(entrants, jobs):
+                answers[name] = each
+                report.engines.append(Figures.of(name, each, answers[entrants[0].name], workload))
+                save(report, json_path)
         except RemoteError as error:
             fail(f"{one_line(error)} ({f'see {error.log}' if log_dir else '--log-dir keeps its log'})", code=1)
         except OSError as error:
             fail(error)
 
-    report.engines = [Figures.of(name, each, answers[entrants[0].name], workload) for name, each in answers.items()]
     report.checks = judge(entrants, answers, workload, perplexity_budget)
     report.passed = all(check.verdict != "FAIL" for check in report.checks)
     save(report, json_path)

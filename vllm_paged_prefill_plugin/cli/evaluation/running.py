@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -39,22 +39,20 @@ class Evaluation:
     logs: Path
     announce: Callable[[str], object]
 
-    def run(self, entrants: Sequence[Entrant], jobs: int | None) -> dict[str, Answers]:
+    def run(self, entrants: Sequence[Entrant], jobs: int | None) -> Iterator[tuple[str, Answers]]:
         """Without `jobs`, the first engine runs alone, and its memory shows how many of the others fit at once."""
-        answers: dict[str, Answers] = {}
-        while waiting := entrants[len(answers) :]:
+        done = 0
+        while batch := entrants[done : done + (jobs or 1)]:
+            numbers = f"{done + 1} to {done + len(batch)}" if len(batch) > 1 else done + 1
             with ExitStack() as stack:
-                group = [
-                    (entrant, stack.enter_context(closing(self._start(entrant)))) for entrant in waiting[: jobs or 1]
-                ]
-                answers |= self._work(group, f"of {len(entrants)}", len(answers))
+                group = [(entrant, stack.enter_context(closing(self._start(entrant)))) for entrant in batch]
+                yield from self._work(group, f"[{numbers} of {len(entrants)}]")
                 if jobs is None and self.on_gpu:
                     [(_, first)] = group
                     jobs = max(1, min(first.call("copies_that_fit"), len(os.sched_getaffinity(0))))
-        return answers
+            done += len(batch)
 
-    def _work(self, group: Sequence[tuple[Entrant, Remote]], of_all: str, finished: int) -> dict[str, Answers]:
-        place = f"[{finished + 1}{f' to {finished + len(group)}' * (len(group) > 1)} {of_all}]"
+    def _work(self, group: Sequence[tuple[Entrant, Remote]], place: str) -> Iterator[tuple[str, Answers]]:
         self.announce(f"{place} starting {'; '.join(entrant.name for entrant, _ in group)}")
         for step in "start", *PASSES:
             began = time.perf_counter()
@@ -65,12 +63,10 @@ class Evaluation:
                 engine.reply()
             if working:
                 self.announce(f"{place} {step}: {time.perf_counter() - began:.1f} s")
-        answers = {}
         for entrant, engine in group:  # In turn, so that each has the GPU to itself.
             if self.on_gpu and entrant.passes == PASSES:
                 engine.call("speed")
-            answers[entrant.name] = engine.call("answers")
-        return answers
+            yield entrant.name, engine.call("answers")
 
     def _start(self, entrant: Entrant) -> Remote:
         make: Callable[[], object]
