@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import pytest
 
-from vllm_paged_prefill_plugin.cli.bench.cases import SUITES, Case, load_cases
+from vllm_paged_prefill_plugin.cli.bench.cases import SUITES, Case, load_cases, load_wrapper_cases
 
 GOOD = {"name": "mixed/small", "heads": [8, 2, 64], "requests": [[3, 1, 100], [1, 20, 60]], "shared": [[0, 4, 32]]}
 
@@ -80,3 +80,28 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(case_file, content, cause
         load_cases(path)
     assert str(raised.value).startswith(path)
     assert "\n" not in str(raised.value)
+
+
+def test_the_wrappers_suite_passes_the_validation_of_a_users_file():
+    validated = load_wrapper_cases(str(files("vllm_paged_prefill_plugin.cli.bench") / "flashinfer.json"))
+    assert [(c.name, c.features) for c in validated] == [(c.name, c.features) for c in load_wrapper_cases("flashinfer")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"dropout": 0.1}, "cases.0.dropout"),
+        ({"custom_mask": "banded"}, "cases.0.custom_mask"),
+        ({"window": 8}, "window is only for bench kernels"),
+        ({"alibi": "sqrt"}, "alibi must be linear"),
+        ({"alibi": "linear", "heads": [6, 2, 64]}, "power of two"),
+        ({"alibi": "linear", "rope": True}, "rope cannot be combined with alibi"),
+        ({"piece": 16}, "piece must .* needs item_prefix"),
+        ({"item_prefix": 0}, "item_prefix must be positive"),
+        ({"item_prefix": 60}, "below every KV length"),
+        ({"heavy_tiles": 1.5}, "between 0 and 1"),
+    ],
+)
+def test_a_wrapper_case_that_would_not_run_as_written_is_refused(case_file, fields, cause):
+    with pytest.raises(ValueError, match=cause):
+        load_wrapper_cases(case_file([GOOD | fields]))

@@ -26,6 +26,7 @@ def bench(*arguments):
         (["kernels", "--contenders", "ours,fa9"], "unknown contender 'fa9'"),
         (["kernels"], "needs a GPU"),
         (["kernels", "--cases", "sparse", "--contenders", "fa3"], "choose from ours, m3-token"),
+        (["flashinfer", "--cases", "absent.json"], "absent.json: No such file"),
         (["flashinfer", "--only", "absent"], "matches nothing"),
         (["flashinfer", "--page-size", "0"], "page_size must be positive"),
         (["flashinfer", "--contenders", "fa4"], "unknown contender 'fa4'"),
@@ -53,7 +54,8 @@ def test_naming_a_peer_that_cannot_run_is_an_error(monkeypatch):
     assert outcome.output == "error: fa3 cannot run: it does not support this GPU (compute capability 8.0)\n"
 
 
-def test_dense_and_sparse_cases_of_one_file_each_get_their_own_contenders(monkeypatch, tmp_path):
+@pytest.fixture
+def pretend_gpu(monkeypatch):
     def run(trial, chosen):
         timings = {name: Timing(10, 1, 0) for name in chosen}
         return Result(trial.case.name, trial.page_size, trial.layout, 1, timings)
@@ -62,6 +64,20 @@ def test_dense_and_sparse_cases_of_one_file_each_get_their_own_contenders(monkey
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     monkeypatch.setattr(contenders, "why_unavailable", lambda name: None)
     monkeypatch.setattr(Trial, "run", run)
+
+
+def test_the_wrappers_run_a_users_cases_under_their_own_suites_name(pretend_gpu, tmp_path):
+    case = {"name": "mine/ragged", "heads": [8, 2, 64], "requests": [[1, 8, 99]], "ragged": True}
+    cases, results = tmp_path / "cases.json", tmp_path / "results.json"
+    cases.write_text(json.dumps({"cases": [case]}))
+
+    assert bench("flashinfer", "--cases", cases, "--contenders", "ours", "--json", results).exit_code == 0
+
+    [result] = json.loads(results.read_text())["suites"]["flashinfer"]
+    assert result["case"] == "mine/ragged"
+
+
+def test_dense_and_sparse_cases_of_one_file_each_get_their_own_contenders(pretend_gpu, tmp_path):
     case = {"heads": [16, 1, 128], "requests": [[1, 8, 999]]}
     cases, results = tmp_path / "cases.json", tmp_path / "results.json"
     cases.write_text(json.dumps({"cases": [case | {"name": "a/sparse", "top_k": 2}, case | {"name": "a/dense"}]}))

@@ -9,12 +9,18 @@ from enum import StrEnum
 from importlib.resources import files
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
+
+from .results import WRAPPER_SUITE
 
 SUITES = ("serving", "held-out", "features", "fp8", "sparse")
 FP8_FAMILIES = ("prefill", "extend", "decode")
 SPARSE_BLOCK = 128
 SPARSE_FEATURES = {"top_k", "picks", "cache"}
+WRAPPER_FEATURES = {"alibi", "page_size"}
+
+POSITIVE = {"window", "chunk", "open_prefix", "soft_cap", "value_size", "page_size", "top_k"}
+POSITIVE |= {"item_prefix", "base_page_size"}
 
 # Which of a case's fields and kinds go together.
 NEEDS = {"scales": "cache", "open_prefix": "window", "window_limits_spans": "spans", "picks": "top_k"}
@@ -26,6 +32,10 @@ EXCLUDES = {
     "open_prefix": {"kind"},
     "alibi": {"kind", "shard"},
     "shared": {"shard"},
+    "ragged": {"page_size", "base_page_size"},
+    "item_prefix": {"custom_mask"},
+    "rope": {"alibi", "heavy_tiles"},
+    "base_page_size": {"shared", "heavy_tiles"},
 }
 
 
@@ -109,8 +119,8 @@ class Case:
         self._check_features()
 
     def _check_features(self) -> None:
-        for name in "window", "chunk", "open_prefix", "soft_cap", "value_size", "page_size", "top_k":
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+        for name in sorted(POSITIVE & self.features):
+            if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"{name} must be positive and finite")
         present = self.features | {self.kind} | ({"shared"} if self.shared else set())
         for feature, needed in NEEDS.items():
@@ -179,12 +189,28 @@ class WrapperCase(Case):
     heavy_tiles: float | None = None
     base_page_size: int | None = None
 
+    def _check_features(self) -> None:
+        super()._check_features()
+        if unserved := self.features & {field.name for field in fields(Case)} - WRAPPER_FEATURES:
+            raise ValueError(f"{min(unserved)} is only for bench kernels")
+        if self.alibi == "sqrt" or (self.alibi and self.heads[0].bit_count() > 1):
+            raise ValueError("alibi must be linear, on a power of two of query heads")
+        if self.piece < 2 or ("piece" in self.features and self.custom_mask != "documents" and not self.item_prefix):
+            raise ValueError('piece must be at least 2, and needs item_prefix or a custom_mask of "documents"')
+        if self.item_prefix and self.item_prefix >= min(self.kv_lens):
+            raise ValueError("item_prefix must be below every KV length")
+        if self.heavy_tiles is not None and not 0 <= self.heavy_tiles <= 1:
+            raise ValueError("heavy_tiles must lie between 0 and 1")
+
+
+AnyCase = TypeVar("AnyCase", bound=Case)
+
 
 @dataclass(frozen=True)
-class CaseFile:
+class CaseFile(Generic[AnyCase]):
     __pydantic_config__ = {"extra": "forbid", "strict": True}  # noqa: RUF012
 
-    cases: list[Case]
+    cases: list[AnyCase]
     about: str = ""
 
     def __post_init__(self) -> None:
@@ -206,14 +232,25 @@ def load_cases(source: str) -> list[Case]:
         return [replace(case, cache="fp8_e4m3") for case in load_cases("serving") if case.name.startswith(FP8_FAMILIES)]
     if source in SUITES:
         return [Case(**entry) for entry in shipped(source)]
+    return _read(source, Case, SUITES)
 
+
+def load_wrapper_cases(source: str) -> list[WrapperCase]:
+    """As `load_cases`, for FlashInfer's wrappers."""
+    if source == WRAPPER_SUITE:
+        return [WrapperCase(**entry) for entry in shipped(source)]
+    return _read(source, WrapperCase, [WRAPPER_SUITE])
+
+
+def _read(source: str, kind: type[AnyCase], suites: Sequence[str]) -> list[AnyCase]:
     # Imported here so that the shipped suites run with nothing but the kernels' own dependencies.
     from pydantic import TypeAdapter, ValidationError
 
     try:
-        return TypeAdapter(CaseFile).validate_json(Path(source).read_text(encoding="utf-8-sig")).cases
+        text = Path(source).read_text(encoding="utf-8-sig")
+        return TypeAdapter(CaseFile[kind]).validate_json(text).cases  # type: ignore[valid-type]
     except OSError as error:
-        raise ValueError(f"{source}: {error.strerror} (the built-in suites are {', '.join(SUITES)})") from error
+        raise ValueError(f"{source}: {error.strerror} (built in: {', '.join(suites)})") from error
     except UnicodeDecodeError as error:
         raise ValueError(f"{source}: not UTF-8 text") from error
     except ValidationError as error:

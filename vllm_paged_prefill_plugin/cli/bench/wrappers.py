@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from .cases import Layout, WrapperCase, shipped
-from .options import JsonPath, Layers, Only, Seconds, TerabytesPerS, Tflops, select
+from .cases import Layout, load_wrapper_cases
+from .options import JsonPath, Layers, Only, Seconds, TerabytesPerS, Tflops, fail, select
 from .results import H100, WRAPPER_SUITE, Peaks
 from .runner import Runner, check_geometries, choose
 from .tables import CaseTable, host_table, summary, wrapper_costs
@@ -18,6 +18,9 @@ returns, and 'plan done' the time until the GPU has finished too. Planning inclu
 
 
 def command(
+    source: Annotated[
+        str, typer.Option("--cases", metavar="FILE", help="A JSON file of cases, in place of the built-in suite.")
+    ] = WRAPPER_SUITE,
     only: Only = "",
     page_size: Annotated[int, typer.Option(help="Tokens in a page, unless a case fixes them.")] = 16,
     layers: Layers = None,
@@ -36,7 +39,10 @@ def command(
     json_path: JsonPath = None,
 ) -> None:
     """Time paged_prefill.flashinfer beside FlashInfer, both through plan and run, and check each against float64."""
-    suite = [WrapperCase(**entry) for entry in shipped(WRAPPER_SUITE)]
+    try:
+        suite = load_wrapper_cases(source)
+    except ValueError as error:
+        fail(error)
     wanted = select((case.name for case in suite), only)
     cases = [case for case in suite if case.name in wanted]
     check_geometries(cases, [page_size])
