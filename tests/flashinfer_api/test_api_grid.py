@@ -120,7 +120,7 @@ def test_a_graph_replays_after_plans_that_never_synchronise(device, case, paged)
         arrays = step.arrays if paged else {"qo_indptr": step.qo_indptr, "kv_indptr": step.kv_indptr}
         changes = {name: array.cpu() for name, array in arrays.items() if on_host}
         if "alibi_slopes" in step.options:
-            changes["alibi_slopes"] = first.options["alibi_slopes"]
+            step.options["alibi_slopes"] /= 2 + on_host
         plan(step, StrictPlanner(wrapper), **changes)
         for name in "q", "k", "v":
             getattr(first, name).copy_(getattr(step, name))

@@ -1,5 +1,7 @@
 """One wrapper over many plans, eagerly and in graph mode."""
 
+import math
+
 import pytest
 import torch
 from patterns import pack
@@ -106,6 +108,20 @@ def test_graph_mode_fills_the_callers_buffers_and_keeps_its_own(device, instance
     step.check((out, lse))
     assert not out[10:].any()
     assert len(instances) == 1
+
+
+def test_a_replay_reads_the_slopes_of_the_last_plan(device, monkeypatch):
+    """A replay repeats a launch with the arguments that were captured."""
+    step, launches = Step(device, options={"pos_encoding_mode": "ALIBI"}), []
+    wrapper = step.paged(step.graph_wrapper())
+    with monkeypatch.context() as patch:
+        patch.setattr(pool.PagedAttention, "run", lambda *arguments, **options: launches.append((arguments, options)))
+        result = step.run(wrapper, lse_base="ln")
+    [(arguments, options)] = launches
+    step.options["alibi_slopes"] = torch.tensor([0.5, 0.125], device=device)
+    step.paged(wrapper)
+    pool.PagedAttention.run(*arguments, **options)
+    step.check((result[0], result[1].double() / math.log(2)))
 
 
 def test_graph_mode_refuses_what_a_replay_would_get_wrong(device, monkeypatch):

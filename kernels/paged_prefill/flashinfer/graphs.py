@@ -32,6 +32,7 @@ class GraphMode:
         self._attention: PagedAttention | None = None
         self._extent: int | None = None
         """That of the largest cache that a graph captured. A replay cannot check it, so each plan does."""
+        self._slopes: Tensor | None = None
 
     @classmethod
     def if_enabled(
@@ -86,6 +87,12 @@ class GraphMode:
     def fill_mask_buffers(self, bits: Tensor, mask_indptr: Tensor) -> None:
         for buffer, source in zip(self._mask_buffers or (), (bits, mask_indptr), strict=True):
             buffer[: source.shape[0]] = source[: buffer.shape[0]]
+
+    def keep_slopes(self, slopes: Tensor) -> Tensor:
+        """A graph holds the address of the slopes, and the caller may pass another tensor to each plan."""
+        if self._slopes is None:
+            self._slopes = slopes.new_empty(slopes.numel())
+        return self._slopes.copy_(slopes.view(-1))
 
     def note_capture(self, extent: int) -> None:
         self._extent = max(extent, self._extent or 0)

@@ -78,6 +78,8 @@ class Wrapper:
             if graph_mode:
                 graph_mode.fill_mask_buffers(pattern.bits, mask_indptr)
         attention.plan(*batch, causal, pattern=pattern, query_shifts=shifts)
+        if graph_mode and (slopes := options.scores.slopes) is not None:
+            options = options._replace(scores=options.scores._replace(slopes=graph_mode.keep_slopes(slopes)))
         self._planned = Planned(attention, options, sizes)
 
     def _last_plan(self) -> Planned:
