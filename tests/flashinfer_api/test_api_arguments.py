@@ -193,6 +193,8 @@ def test_a_run_that_disagrees_with_its_plan_names_the_argument(device):
         ("paged_kv_cache.*num_kv_heads", {"paged_kv_cache": cache.repeat(1, 1, 1, 2, 1)}),
         ("paged_kv_cache must be torch.float16", {"paged_kv_cache": cache.bfloat16()}),
         ("paged_kv_cache must be a pair", {"paged_kv_cache": cache[:, 0]}),
+        ("paged_kv_cache must be a pair", {"paged_kv_cache": (cache[:, 0],)}),
+        ("paged_kv_cache.*page_size", {"paged_kv_cache": cache[:, :, 0]}),
         ("paged_kv_cache must hold as many", {"paged_kv_cache": (cache[:, 0], cache[1:, 1])}),
         ("out must be", {"out": q[1:]}),
         ("lse must be", {"lse": q[..., 0]}),

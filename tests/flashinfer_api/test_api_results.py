@@ -35,6 +35,21 @@ def test_host_arrays_and_unlisted_indices_are_accepted(device):
     step.check(step.run(step.paged(**arrays, seq_lens=int32(step.lengths))))
 
 
+@pytest.mark.parametrize(("layout", "form"), [("NHD", "pair"), ("HND", "tensor")])
+def test_pages_of_one_token_need_no_axis_for_it(device, layout, form):
+    step = Step(device, page_size=1, heads=(2, 2), layout=layout, form=form)
+    axis = layout.index("N") - 3
+    step.cache = step.cache.squeeze(axis) if form == "tensor" else tuple(side.squeeze(axis) for side in step.cache)
+    step.check(step.run(step.paged()))
+
+
+def test_values_may_have_a_head_size_of_their_own(device):
+    step = Step(device, (4,), (20,), form="pair")
+    step.v, step.cache = step.v[..., :32], (step.cache[0], step.cache[1][..., :32])
+    for result in step.run(step.paged(head_dim_vo=32)), step.run(step.ragged(head_dim_vo=32)), step.singly():
+        step.check(result)
+
+
 def test_alibi_has_flashinfers_slopes_for_any_head_count(device):
     step = Step(device, (3,), (20,), heads=(6, 1), options={"pos_encoding_mode": "ALIBI"})
     slopes = 2.0 ** -torch.tensor([2, 4, 6, 8, 1, 3], device=device)

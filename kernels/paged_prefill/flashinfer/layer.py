@@ -34,14 +34,21 @@ class Call(NamedTuple):
     kv_cache_sf: Pair | None = None
 
 
-def split_pair(name: str, pair: Pair) -> tuple[Tensor, ...]:
-    if isinstance(pair, Tensor):
-        if pair.dim() != 5 or pair.shape[1] != 2:
-            raise ValueError(f"{name} must be a pair, or have 5 axes of which the second is 2, not {list(pair.shape)}")
-        return pair.unbind(1)
-    if len(pair) != 2:
-        raise ValueError(f"{name} must be a pair, for keys and for values, but has {len(pair)} members")
-    return pair
+def split_paged_cache(cache: Pair, kv_layout: str) -> dict[str, Tensor]:
+    """`Call.sides`. Pages of one token may come without the axis that counts their tokens."""
+    if not isinstance(cache, Tensor):
+        if len(cache) != 2:
+            raise ValueError(f"paged_kv_cache must be a pair, for keys and for values, but has {len(cache)} members")
+        keys, values = cache
+    elif cache.dim() in (4, 5) and cache.shape[1] == 2:
+        keys, values = cache.unbind(1)
+    else:
+        raise ValueError(
+            f"paged_kv_cache must be a pair, or have 5 axes of which the second is 2, not {list(cache.shape)}"
+        )
+    if keys.dim() == 3 == values.dim():
+        keys, values = (side.unsqueeze(kv_layout.index("N") + 1) for side in (keys, values))
+    return {"K of paged_kv_cache": keys, "V of paged_kv_cache": values}
 
 
 def view_cache(call: Call, geometry: Geometry, kv_layout: str) -> KVCache:
@@ -50,10 +57,13 @@ def view_cache(call: Call, geometry: Geometry, kv_layout: str) -> KVCache:
         if side.dim() != 3 + paged:
             raise ValueError(f"{name} must have {3 + paged} axes, not shape {list(side.shape)}")
         views.append(side if paged else side.unsqueeze(0))
-    for scales in () if call.kv_cache_sf is None else split_pair("kv_cache_sf", call.kv_cache_sf):
-        views.append(scales if paged else scales.unsqueeze(0))
-        if views[-1].shape != views[0].shape[:3] or scales.dtype != torch.float32 or views[0].itemsize != 1:
-            raise ValueError("kv_cache_sf must be float32, and shaped like an 8-bit cache without its last axis")
+    if call.kv_cache_sf is not None:
+        if isinstance(call.kv_cache_sf, Tensor) or len(call.kv_cache_sf) != 2:
+            raise ValueError("kv_cache_sf must be a pair of tensors, for keys and for values")
+        for scales in call.kv_cache_sf:
+            views.append(scales if paged else scales.unsqueeze(0))
+            if views[-1].shape != views[0].shape[:3] or scales.dtype != torch.float32 or views[0].itemsize != 1:
+                raise ValueError("kv_cache_sf must be float32, and shaped like an 8-bit cache without its last axis")
     return KVCache(*[view.transpose(1, 2) for view in views] if kv_layout == "NHD" else views)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from paged_prefill.flashinfer.arrays import Arrays, as_int32
 from paged_prefill.flashinfer.graphs import GraphMode
-from paged_prefill.flashinfer.layer import Call, Pair, Result, split_pair
+from paged_prefill.flashinfer.layer import Call, Pair, Result, split_paged_cache
 from paged_prefill.flashinfer.options import DataType, Options, Patterns, geometry_of, refuse, scores_of
 from paged_prefill.flashinfer.scales import Scale, Scales
 from paged_prefill.flashinfer.wrapper import Wrapper
@@ -87,8 +87,7 @@ class BatchPrefillWithPagedKVCacheWrapper(Wrapper):
         planned = self._last_plan().options.window_left
         if window_left not in (None, planned):
             raise ValueError(f"window_left must be the planned {planned}, not {window_left}")
-        keys, values = split_pair("paged_kv_cache", paged_kv_cache)
-        sides = {"K of paged_kv_cache": keys, "V of paged_kv_cache": values}
+        sides = split_paged_cache(paged_kv_cache, self._kv_layout)
         call = Call(
             q, sides, Scales(q_scale, k_scale, v_scale), sinks, skip_softmax_threshold_scale_factor,
             skip_softmax_tally, return_lse, out, lse, lse_base, lse_layout, kv_cache_sf,
