@@ -231,6 +231,21 @@ def test_a_bad_constructor_call_names_the_argument(device, kind, name, value):
         getattr(flashinfer, kind)(workspace(device), **{name: value})
 
 
+def test_bad_scales_for_each_token_name_the_argument(device):
+    step = Step(device, kv_dtype=torch.float8_e4m3fn)
+    wrapper, scales = step.ragged(use_token_head_sf=True), torch.ones(2, 27, 1, device=device)
+    for value in None, scales, scales[:1].unbind(), scales[:, 1:].unbind(), scales.double().unbind():
+        with pytest.raises(ValueError, match="kv_cache_sf"):
+            step.run(wrapper, kv_cache_sf=value)
+
+
+def test_states_that_do_not_match_are_not_merged(device):
+    v, s = torch.zeros(3, 2, 64, device=device), torch.zeros(3, 2, device=device)
+    for name, value in ("v_a", v[0]), ("v_b", v.half()), ("v_b", v[1:]), ("s_a", s.T), ("s_b", s.to("meta")):
+        with pytest.raises(ValueError, match=f"^{name} must"):
+            flashinfer.merge_state(**{"v_a": v, "s_a": s, "v_b": v, "s_b": s} | {name: value})
+
+
 def test_offsets_that_would_not_fit_are_refused(device):
     arrays = [int32(values, device) for values in ([3, 1], [0, 2], [0] * 6, [0, 7], [7])]
     with pytest.raises(ValueError, match="vector_sparse_indptr must stay within the 6 entries"):

@@ -77,11 +77,19 @@ def test_tensors_scale_an_fp8_cache_by_head(device):
     assert_close(step.run(step.paged(), q_scale=q_scale, k_scale=k_scale, v_scale=v_scale), expected)
 
 
-def test_an_fp8_cache_may_have_scales_for_each_token(device):
-    step = Step(device, (4,), (20,), kv_dtype=E4M3)
-    scales = 2.0 ** -(torch.arange(40, device=device).view(2, 20, 1) % 3)
-    result = step.run(step.ragged(use_token_head_sf=True), kv_cache_sf=scales.unbind(), k_scale=None, v_scale=None)
-    assert_close(result, step.expected(k_scale=scales[0, ..., None], v_scale=scales[1, ..., None]))
+@pytest.mark.parametrize("layout", ["NHD", "HND"])
+def test_an_fp8_cache_may_have_scales_for_each_token(device, layout):
+    step = Step(device, (4,), (20,), heads=(2, 2), layout=layout, kv_dtype=E4M3)
+    step.scales = {}
+    scales = 2.0 ** -(torch.arange(80, device=device).view(2, 20, 2) % 3)
+    pools = torch.full((2, step.pool_pages, 2, step.page_size), math.nan, device=device)
+    for pool, side in zip(pools, scales, strict=True):
+        pool[reference.locate(step.pages, 20, step.page_size)] = side
+    by_page, by_row = (pools.transpose(2, 3) if layout == "NHD" else pools).unbind(), step.laid_out(*scales)
+    expected = step.expected(k_scale=scales[0, ..., None], v_scale=scales[1, ..., None])
+    assert_close(step.run(step.paged(use_token_head_sf=True), kv_cache_sf=by_page), expected)
+    assert_close(step.run(step.ragged(use_token_head_sf=True), kv_cache_sf=by_row), expected)
+    assert_close(step.singly(kv_cache_sf=by_row), expected)
 
 
 def test_float_scales_of_an_fp8_cache_may_change_from_run_to_run(device):

@@ -12,6 +12,7 @@ from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and
 from paged_prefill.flashinfer.scales import Scale, Scales
 from paged_prefill.flashinfer.sizes import count_requests
 from paged_prefill.flashinfer.wrapper import Wrapper
+from paged_prefill.geometry import FP8_DTYPES
 
 
 class _SingleWrapper(Wrapper):
@@ -57,7 +58,8 @@ def single_prefill_with_kv_cache(
 ) -> Result:  # fmt: skip
     """Attention of `q`, `[rows, heads, head size]`, whose rows are the last of the request that `k` and `v` hold."""
     refuse("fp8 queries; an fp8 cache takes k_scale and v_scale", scale_q=scale_q, scale_k=scale_k, scale_v=scale_v)
-    refuse("NVFP4", kv_cache_sf=kv_cache_sf)
+    if k.dtype not in FP8_DTYPES:
+        refuse("NVFP4; scales for each token need k and v in fp8", kv_cache_sf=kv_cache_sf)
     check_layout_and_backend(kv_layout, backend)
     for name, tensor in ("q", q), ("k", k), ("v", v):
         if tensor.dim() != 3:
@@ -75,9 +77,9 @@ def single_prefill_with_kv_cache(
     patterns = Patterns(custom_mask, packed_custom_mask, prefix_len_ptr, token_pos_in_items_ptr)
     call = Call(
         q, {"k": k, "v": v}, Scales(None, k_scale, v_scale), sinks, skip_softmax_threshold_scale_factor,
-        skip_softmax_tally, return_lse,
+        skip_softmax_tally, return_lse, kv_cache_sf=kv_cache_sf,
     )  # fmt: skip
-    options = Options(geometry, scores, causal, window_left)
+    options = Options(geometry, scores, causal, window_left, use_token_head_sf=kv_cache_sf is not None)
     return _current_wrapper(device, kv_layout)(call, length, arrays, options, patterns)
 
 
