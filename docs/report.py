@@ -14,7 +14,6 @@ from typing import Annotated
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from vllm_paged_prefill_plugin.cli.bench.options import fail
 from vllm_paged_prefill_plugin.cli.bench.results import STOCK_PEERS, WRAPPER_SUITE, Result, Run
 from vllm_paged_prefill_plugin.cli.bench.tables import (
     CaseTable,
@@ -25,6 +24,7 @@ from vllm_paged_prefill_plugin.cli.bench.tables import (
     summary,
     wrapper_costs,
 )
+from vllm_paged_prefill_plugin.cli.options import fail
 
 # Their cases differ in which peers apply, so a column for each peer would be mostly empty.
 BRIEF_SUITES = ("features", "fp8")

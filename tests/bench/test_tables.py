@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from vllm_paged_prefill_plugin.cli.bench.engine import Comparison, Side
-from vllm_paged_prefill_plugin.cli.bench.options import save
 from vllm_paged_prefill_plugin.cli.bench.results import H100, Result, Run, Timing
 from vllm_paged_prefill_plugin.cli.bench.tables import CaseTable, brief_table, family_table, summary, worst_case
 from vllm_paged_prefill_plugin.cli.bench.traffic import Outcome
+from vllm_paged_prefill_plugin.cli.options import save
 
 CONTENDERS = ["ours", "fa3", "fa4", "cascade"]
 

@@ -11,8 +11,8 @@ from rich.markup import escape
 
 from vllm_paged_prefill_plugin import BACKEND_NAME
 
-from .bench.options import JsonPath, save
-from .engines import choose_device, describe_layer_groups, device_name, loading
+from .engines import choose_device, describe_layer_groups, device_name, loading, prepare_greedy_engine
+from .options import JsonPath, save
 
 if TYPE_CHECKING:
     from vllm import LLM
@@ -73,8 +73,7 @@ def demo(
 
 def _start_engine(model: str) -> "LLM":
     os.environ.setdefault("VLLM_KV_CACHE_LAYOUT", INTERLEAVED_LAYOUT)
-    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It needs nvcc, and greedy answers do not use it.
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # In this process, its builders can be asked what they use.
+    prepare_greedy_engine()
 
     from vllm import LLM
 

@@ -7,6 +7,8 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,7 +16,7 @@ from pydantic import ValidationError
 
 from vllm_paged_prefill_plugin import BACKEND_NAME, cpu
 
-from .bench.options import fail
+from .options import fail
 
 if TYPE_CHECKING:
     from vllm_paged_prefill_plugin.builder import PagedPrefillBuilder
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 EngineArguments = Annotated[
     str, typer.Option(metavar="JSON", help='More arguments for vLLM, as in {"dtype": "float16", "block_size": 16}.')
 ]
+LogDir = Annotated[Path | None, typer.Option(file_okay=False, help="Keep the engines' logs here.")]
 
 
 def choose_device() -> bool:
@@ -40,6 +43,24 @@ def device_name(on_gpu: bool) -> str:
     from vllm.platforms import current_platform
 
     return f"GPU ({current_platform.get_device_name()})"
+
+
+def prepare_greedy_engine() -> None:
+    """Keeps the engine in this process, where its builders can be asked what they use."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It needs nvcc, and greedy answers do not use it.
+
+
+@contextmanager
+def log_folder(log_dir: Path | None) -> Iterator[Path]:
+    """The user's folder, or else one that goes afterwards."""
+    with TemporaryDirectory() as scratch:
+        logs = log_dir or Path(scratch)
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+            yield logs
+        except OSError as error:
+            fail(error)
 
 
 def parse_engine_arguments(text: str, options: Mapping[str, str]) -> dict[str, Any]:

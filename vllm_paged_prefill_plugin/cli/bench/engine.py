@@ -8,18 +8,18 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import typer
 
 from vllm_paged_prefill_plugin import BACKEND_NAME
 
-from ..engines import EngineArguments, parse_engine_arguments
+from ..engines import EngineArguments, LogDir, log_folder, parse_engine_arguments
+from ..options import JsonPath, fail, save
 from ..remote import Remote, RemoteError
-from .options import JsonPath, Only, fail, save, select
+from ..tables import markdown
+from .options import Only, select
 from .player import Player
-from .tables import markdown
 from .traffic import TRAFFICS, Outcome, Traffic
 
 BUILT_IN_MODEL = "llama-3.1-8b"
@@ -88,7 +88,7 @@ def command(
     ] = None,
     in_turn: Annotated[bool, typer.Option("--in-turn", help="Start one engine at a time, on the whole GPU.")] = False,
     engine_args: EngineArguments = "{}",
-    log_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keep the engines' logs here.")] = None,
+    log_dir: LogDir = None,
     json_path: JsonPath = None,
 ) -> None:
     """Send the same traffic (agents, chat, long, steady) through vLLM with this backend and with a stock one."""
@@ -101,11 +101,9 @@ def command(
     save(comparison, json_path)
 
     sides = {"baseline": comparison.baseline, "ours": comparison.ours}
-    with TemporaryDirectory() as scratch:
-        settings = _settings(model, kv_cache_gib) | overrides
-        logs = log_dir or Path(scratch)
+    settings = _settings(model, kv_cache_gib) | overrides
+    with log_folder(log_dir) as logs:
         try:
-            logs.mkdir(parents=True, exist_ok=True)
             for group in [list(sides)] if side_by_side else [[label] for label in sides]:
                 logged = {logs / f"{label}.log": sides[label] for label in group}
                 _run_together(logged, settings, names, rounds, comparison, json_path)
@@ -114,8 +112,6 @@ def command(
             typer.echo("\n".join(log.splitlines()[-LOG_LINES_ON_FAILURE:]), err=True)
             crowded = side_by_side and "out of memory" in log
             fail(f"{error}{' (two engines do not fit in this GPU: pass --in-turn)' if crowded else ''}", code=1)
-        except OSError as error:
-            fail(error)
     typer.echo(f"\n{comparison.model}, median of {rounds} rounds\n\n{comparison.table()}\n\n{comparison.footer()}")
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..options import JsonPath, fail
 from .cases import SPARSE_BLOCK, SUITES, Case, Layout, load_cases
-from .options import JsonPath, Layers, Only, Seconds, TerabytesPerS, Tflops, fail, select
+from .options import Layers, Only, Seconds, TerabytesPerS, Tflops, select
 from .results import H100, OURS_FP8, Peaks
 from .runner import Runner, check_geometries, choose, is_ours
 from .tables import CaseTable, dense_costs, sparse_costs, summary

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
+from ..options import fail, save
 from .cases import Case
-from .options import fail, save
 from .results import Peaks, Result, Run
 from .tables import CaseTable
 

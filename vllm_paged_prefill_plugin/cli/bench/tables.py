@@ -1,35 +1,14 @@
-"""Results as Markdown tables, which read well on a terminal too and can be printed a row at a time."""
+"""The kernels' results as tables."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import geometric_mean
 
+from ..tables import Table, cell, markdown
 from .results import OURS_BASE, OURS_FP8, STOCK_PEERS, Result
 
 Column = tuple[str, str, Callable[[Result], float | None]]  # heading, format, value
 Costs = Callable[[Sequence[str], str], list[Column]]  # from the contenders and the subject
-
-
-class Table:
-    """A left-aligned label and right-aligned figures, in columns whose widths are known before the first row."""
-
-    def __init__(self, headings: Sequence[str], samples: Iterable[Sequence[str]]) -> None:
-        """Each column is as wide as its heading and its cells in the rows of `samples`."""
-        self.headings = headings
-        self.label_width, *self.widths = (max(map(len, column)) for column in zip(headings, *samples, strict=True))
-
-    def header(self) -> str:
-        rule = ["-" * self.label_width, *("-" * (width - 1) + ":" for width in self.widths)]
-        return f"{self.row(*self.headings)}\n{self.row(*rule)}"
-
-    def row(self, label: str, *figures: str) -> str:
-        cells = [label.ljust(self.label_width), *map(str.rjust, figures, self.widths)]
-        return f"| {' | '.join(cells)} |"
-
-
-def markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    table = Table(headings, rows)
-    return "\n".join([table.header(), *(table.row(*row) for row in rows)])
 
 
 def dense_costs(contenders: Sequence[str], subject: str) -> list[Column]:
@@ -74,7 +53,7 @@ class CaseTable:
 
     def row(self, result: Result) -> str:
         times = (_time(result, name) for name in self.contenders)
-        figures = (_cell(value(result), spec) for _, spec, value in self.columns)
+        figures = (cell(value(result), spec) for _, spec, value in self.columns)
         return self.table.row(result.case, f"{result.floor_us:.1f}", *times, *figures)
 
 
@@ -86,8 +65,8 @@ def brief_table(results: Sequence[Result], subject: str = "ours") -> str:
     rows = []
     for result in results:
         own = (_time(result, name) for name in [subject, *lossy])
-        stock = result.fastest(*STOCK_PEERS) or "", _cell(result.time(*STOCK_PEERS), ".1f")
-        rows.append([result.case, *own, *stock, *(_cell(value(result), spec) for _, spec, value in columns)])
+        stock = result.fastest(*STOCK_PEERS) or "", cell(result.time(*STOCK_PEERS), ".1f")
+        rows.append([result.case, *own, *stock, *(cell(value(result), spec) for _, spec, value in columns)])
     headings = ["case", subject, *lossy, "fastest stock", "its time", *(heading for heading, _, _ in columns)]
     return markdown(headings, rows)
 
@@ -97,7 +76,7 @@ def host_table(results: Sequence[Result], contenders: Sequence[str]) -> str:
     fields = {"plan host": "plan_host_us", "plan done": "plan_done_us", "run host": "host_us"}
     names = [name for name in contenders if name != OURS_BASE]
     columns = {f"{name} {label}": _figure(name, field) for label, field in fields.items() for name in names}
-    rows = [[result.case, *(_cell(value(result), ".0f") for value in columns.values())] for result in results]
+    rows = [[result.case, *(cell(value(result), ".0f") for value in columns.values())] for result in results]
     return markdown(["case", *columns], rows)
 
 
@@ -122,7 +101,7 @@ def family_table(results: Sequence[Result], contenders: Sequence[str], subject: 
     rows = []
     for family, members in [*families.items(), ("all", results)]:
         means = (_mean([value(result) for result in members], spec) for _, spec, value in columns)
-        worst = (_cell(min(filter(None, map(value, members)), default=None), spec) for _, spec, value in extremes)
+        worst = (cell(min(filter(None, map(value, members)), default=None), spec) for _, spec, value in extremes)
         rows.append([family, str(len(members)), *means, *worst])
     headings = [*(heading for heading, _, _ in columns), *(f"worst {heading}" for heading, _, _ in extremes)]
     return markdown([f"{subject}, by family", "cases", *headings], rows)
@@ -189,8 +168,4 @@ def _ratio(numerator: float | None, denominator: float | None) -> float | None:
 
 
 def _time(result: Result, name: str) -> str:
-    return "failed" if name in result.faults else _cell(result.time(name), ".1f")
-
-
-def _cell(value: float | None, spec: str) -> str:
-    return "" if value is None else format(value, spec)
+    return "failed" if name in result.faults else cell(result.time(name), ".1f")

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
+from ..options import JsonPath, fail
 from .cases import Layout, load_wrapper_cases
-from .options import JsonPath, Layers, Only, Seconds, TerabytesPerS, Tflops, fail, select
+from .options import Layers, Only, Seconds, TerabytesPerS, Tflops, select
 from .results import H100, WRAPPER_SUITE, Peaks
 from .runner import Runner, check_geometries, choose
 from .tables import CaseTable, host_table, summary, wrapper_costs

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..bench.cases import Layout
-from ..bench.options import JsonPath, fail, save
 from ..engines import EngineArguments, choose_device, device_name, loading, one_line, parse_engine_arguments
+from ..options import JsonPath, fail, save
 from .report import LEGEND, ON_CPU, ON_GPU, Finding, Report
 
 if TYPE_CHECKING:

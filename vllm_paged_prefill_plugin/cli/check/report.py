@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..bench.tables import markdown
+from ..tables import markdown
 
 LEGEND = "Errors are relative, against float64 on random data."
 ON_GPU = "Times are microseconds a layer, in a CUDA graph."

@@ -6,14 +6,22 @@ import math
 import os
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, NamedTuple
 
 import typer
 
 from ..bench.cases import Layout
-from ..bench.options import JsonPath, fail, save
-from ..engines import EngineArguments, choose_device, device_name, loading, one_line, parse_engine_arguments
+from ..engines import (
+    EngineArguments,
+    LogDir,
+    choose_device,
+    device_name,
+    loading,
+    log_folder,
+    one_line,
+    parse_engine_arguments,
+)
+from ..options import JsonPath, fail, save
 from ..remote import RemoteError
 from .lineup import our_entrants, stock_entrants
 from .prompts import built_in_prompts, read_prompts, with_shots
@@ -91,7 +99,7 @@ def command(
         int | None, typer.Option(min=1, help="Engines to run at once.", show_default="as many as fit beside the first")
     ] = None,
     engine_args: EngineArguments = "{}",
-    log_dir: Annotated[Path | None, typer.Option(file_okay=False, help="Keep the engines' logs here.")] = None,
+    log_dir: LogDir = None,
     json_path: JsonPath = None,
 ) -> None:
     """Run a model on this backend and on stock ones, and judge whether its answers are the same. Exits 1 if not."""
@@ -125,18 +133,14 @@ def command(
     typer.echo(f"{model} on the {report.device}\n{report.sample}")
 
     answers = {}
-    with TemporaryDirectory() as scratch:
-        logs = log_dir or Path(scratch)
+    with log_folder(log_dir) as logs:
         try:
-            logs.mkdir(parents=True, exist_ok=True)
             for name, each in Evaluation(config, arguments, workload, on_gpu, logs, announce).run(entrants, jobs):
                 answers[name] = each
                 report.engines.append(Figures.of(name, each, answers[entrants[0].name], workload))
                 save(report, json_path)
         except RemoteError as error:
             fail(f"{one_line(error)} ({f'see {error.log}' if log_dir else '--log-dir keeps its log'})", code=1)
-        except OSError as error:
-            fail(error)
 
     report.checks = judge(entrants, answers, workload, perplexity_budget)
     report.passed = all(check.verdict != "FAIL" for check in report.checks)

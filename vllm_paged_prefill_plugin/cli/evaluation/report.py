@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ..bench.tables import markdown
+from ..tables import cell, markdown
 from .verdict import Check, found, gaps, logprobs, other_choices, other_continuations
 from .workload import Answers, Workload
 
@@ -138,15 +138,11 @@ class Report:
 
     def _checks(self) -> str:
         rows = [
-            [f"{c.engine}: {c.measure}", *(_cell(x, ".3g") for x in (c.value, c.noise, c.limit)), c.verdict]
+            [f"{c.engine}: {c.measure}", *(cell(x, ".3g") for x in (c.value, c.noise, c.limit)), c.verdict]
             for c in self.checks
         ]
         return markdown(["check", "measured", "noise", "limit", "verdict"], rows)
 
 
 def _cells(row: Figures, columns: dict[str, tuple[str, str]]) -> list[str]:
-    return [_cell(getattr(row, name), spec) for name, spec in columns.values()]
-
-
-def _cell(value: float | None, spec: str) -> str:
-    return "" if value is None else format(value, spec)
+    return [cell(getattr(row, name), spec) for name, spec in columns.values()]

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from vllm import LLM, RequestOutput, SamplingParams, TokensPrompt
 
-from ..engines import builders_of, describe_layer_groups
+from ..engines import builders_of, describe_layer_groups, prepare_greedy_engine
 from .workload import BATCH_TOKENS, Answers, Passage, Scores, Workload
 
 TIMED_ROUNDS = 5
@@ -18,8 +18,8 @@ SPARE_MEMORY = 0.1
 
 class VllmRunner:
     def __init__(self, arguments: dict[str, Any], environment: dict[str, str], workload: Workload) -> None:
-        os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It needs nvcc, and greedy answers do not use it.
-        os.environ.update(environment, VLLM_ENABLE_V1_MULTIPROCESSING="0")  # So that its builders can be asked.
+        os.environ.update(environment)
+        prepare_greedy_engine()
         self._free_at_first = _free_memory()
         self._llm, self._workload = LLM(**arguments), workload
         self._answers = Answers()
