@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from paged_prefill.mask import Mask, Shard
+from paged_prefill.mask import NO_RULES, Mask, Shard
 
 if TYPE_CHECKING:
     from paged_prefill import BitPattern, ItemPattern, KVCache, Rope
-
-NO_RULES = Mask()
 
 
 def held_keys(length: int, shard: Shard | None, device: torch.device) -> Tensor:

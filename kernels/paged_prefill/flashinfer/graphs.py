@@ -9,6 +9,7 @@ from paged_prefill import Geometry, Limits, Mask, PagedAttention
 from paged_prefill.checks import check_indices
 from paged_prefill.flashinfer.arrays import PAGE_LIST
 from paged_prefill.flashinfer.pool import Pool, covers
+from paged_prefill.flashinfer.sizes import check_extent
 
 GRAPH_CONTEXT = 1 << 17
 """The longest request, unless the first plan has a longer one or gives `max_sequence_kv`."""
@@ -96,13 +97,6 @@ class GraphMode:
 
     def note_capture(self, extent: int) -> None:
         self._extent = max(extent, self._extent or 0)
-
-
-def check_extent(geometry: Geometry, needed: int, extent: int) -> None:
-    if needed > extent:
-        if geometry.page_size:
-            raise ValueError(f"paged_kv_indices has page {needed - 1}, but paged_kv_cache has {extent} pages")
-        raise ValueError(f"kv_indptr ends at {needed}, but k and v have {extent} tokens")
 
 
 def _check_limits(limits: Limits, needed: Limits) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paged_prefill.flashinfer.arrays import OFFSETS, PAGE_LIST, Arrays, check_each, counts_of, largest
-from paged_prefill.geometry import LONGEST_CONTEXT, MOST_REQUESTS, MOST_TOKENS
+from paged_prefill.geometry import LONGEST_CONTEXT, MOST_REQUESTS, MOST_TOKENS, Geometry
 
 HIGHEST_PAGES = "highest pages"
 """Among the values, it stands for a list of pages that is on the device."""
@@ -50,6 +50,13 @@ def measure(arrays: Arrays, page_size: int | None) -> Sizes:
         o_indptr=qo_indptr, qo_indptr_cpu=qo_indptr,
     )  # fmt: skip
     return Sizes(queries, lengths, rows, longest, extent)
+
+
+def check_extent(geometry: Geometry, needed: int, extent: int) -> None:
+    if needed > extent:
+        if geometry.page_size:
+            raise ValueError(f"paged_kv_indices has page {needed - 1}, but paged_kv_cache has {extent} pages")
+        raise ValueError(f"kv_indptr ends at {needed}, but k and v have {extent} tokens")
 
 
 def _measure_rows(indptr: np.ndarray | None) -> tuple[np.ndarray | None, int]:

@@ -9,13 +9,13 @@ from paged_prefill.checks import check_device
 from paged_prefill.flashinfer.arrays import OFFSETS, PAGE_LIST, Arrays, is_capturing
 from paged_prefill.flashinfer.batch import Tabulator
 from paged_prefill.flashinfer.bits import Packer, check_mask
-from paged_prefill.flashinfer.graphs import GraphMode, check_extent
+from paged_prefill.flashinfer.graphs import GraphMode
 from paged_prefill.flashinfer.items import item_pattern
 from paged_prefill.flashinfer.layer import Call, Result, diagnose, run_layer, view_cache
 from paged_prefill.flashinfer.options import Options, Patterns, check_layout_and_backend, mask_of, refuse
 from paged_prefill.flashinfer.pool import Pool
 from paged_prefill.flashinfer.scales import Scaler
-from paged_prefill.flashinfer.sizes import Sizes, count_requests, measure
+from paged_prefill.flashinfer.sizes import Sizes, check_extent, count_requests, measure
 from paged_prefill.geometry import Limits
 
 
