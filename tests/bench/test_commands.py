@@ -31,6 +31,7 @@ def bench(*arguments):
         (["flashinfer", "--page-size", "0"], "page_size must be positive"),
         (["flashinfer", "--contenders", "fa4"], "unknown contender 'fa4'"),
         (["flashinfer"], "bench flashinfer needs a GPU"),
+        (["engine"], "bench engine needs a GPU"),
         (["engine", "--only", "absent"], "matches nothing"),
         (["engine", "--engine-args", "{"], "not JSON"),
         (["engine", "--engine-args", "[]"], "a JSON object"),
@@ -92,6 +93,15 @@ def test_dense_and_sparse_cases_of_one_file_each_get_their_own_contenders(preten
         ("a/dense", 64, "fa3"),
         ("a/sparse", 128, "m3-token"),
     ]
+
+
+def test_a_missing_model_gets_one_line_and_no_engines_log(pretend_gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("PAGED_PREFILL_CPU", "1")
+
+    outcome = bench("engine", "--model", tmp_path)
+
+    [line] = outcome.stderr.splitlines()
+    assert (outcome.exit_code, line.startswith(f"error: {tmp_path}: ")) == (2, True)
 
 
 def test_help_loads_neither_pytorch_nor_vllm():

@@ -41,6 +41,14 @@ def test_demo_on_the_cpu_gives_the_answer_of_transformers(run, tmp_path):
     assert transcript["answers"] == [{"prompt": question, "answer": tokenizer.decode(answer)}]
 
 
+@pytest.mark.xdist_group("offline")
+def test_demo_says_in_one_line_that_a_model_cannot_chat(on_cpu, tiny_llama):
+    outcome = on_cpu("commands.run", "demo", "--model", tiny_llama)
+
+    [line] = outcome.errors.splitlines()
+    assert (outcome.code, line.startswith(f"error: {tiny_llama}: "), "chat template" in line) == (2, True, True)
+
+
 def test_the_command_starts_without_torch(run):
     check = "import sys, vllm_paged_prefill_plugin.cli; print({'torch', 'triton', 'vllm'} & set(sys.modules))"
 

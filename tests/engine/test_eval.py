@@ -32,6 +32,7 @@ def test_it_passes_a_right_backend_and_fails_a_slightly_wrong_one(on_cpu, tiny_l
         (["--context", "4096"], "max_model_len (4096) is greater"),
         (["--context", "32"], "a passkey does not fit in 32 tokens"),
         (["--kv-cache-dtype", "fp4"], "--kv-cache-dtype must be one of fp8,"),
+        (["--kv-cache-dtype", "int8_per_token_head", "--fp8-queries"], "needs an fp8 cache with static scales"),
         (["--engine-args", '{"block": 1}'], "unexpected keyword argument 'block'"),
         (["--baseline", "FLASH_ATTN"], "FLASH_ATTN needs a GPU"),
     ],

@@ -49,6 +49,7 @@ def demo(
     transcript.device = device_name(choose_device())
     console.print(f"[bold]Device[/]  {transcript.device}")
     console.print(f"[bold]Model[/]   {escape(model)}")
+    console.print("Starting the engine")
     with loading(model):
         llm = _start_engine(model)
     transcript.backend = llm.collective_rpc(describe_layer_groups)[0]
@@ -60,7 +61,7 @@ def demo(
     prompts = prompt or DEFAULT_PROMPTS
     conversations: list[Any] = [[{"role": "user", "content": text}] for text in prompts]
     started = time.perf_counter()
-    with console.status("Generating"):
+    with loading(model), console.status("Generating"):
         results = llm.chat(conversations, SamplingParams(temperature=0, max_tokens=max_tokens), use_tqdm=False)
     transcript.seconds = seconds = time.perf_counter() - started
     for text, result in zip(prompts, results, strict=True):

@@ -82,10 +82,17 @@ def loading(model: str) -> Iterator[None]:
     logging.disable(logging.CRITICAL)
     try:
         yield
-    except (OSError, TypeError, ValueError) as error:
+    except complaints() as error:
         fail(f"{model}: {one_line(error)}")
     finally:
         logging.disable(logging.NOTSET)
+
+
+def complaints() -> tuple[type[Exception], ...]:
+    """What vLLM raises for bad input."""
+    from vllm.exceptions import VLLMClientError
+
+    return OSError, TypeError, ValueError, VLLMClientError
 
 
 def one_line(error: Exception) -> str:

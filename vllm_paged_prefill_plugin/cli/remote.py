@@ -16,6 +16,10 @@ from typing import Any
 SHUTDOWN_SECONDS = 15
 
 
+class BadInputError(Exception):
+    """Reaches the caller as it is, since its message says all and the log adds nothing."""
+
+
 class RemoteError(Exception):
     def __init__(self, message: str, log: Path) -> None:
         super().__init__(message)
@@ -51,6 +55,8 @@ class Remote:
                 pass
             if self._connection.poll():
                 fault, result = self._connection.recv()
+                if isinstance(fault, BadInputError):
+                    raise fault
                 if fault:
                     raise RemoteError(f"{self.name} failed: {fault}", self._log)
                 return result
@@ -77,6 +83,8 @@ def _serve(connection: Connection, make: Callable[[], Any], log: Path) -> None:
             while True:
                 method, arguments = connection.recv()
                 connection.send((None, getattr(server, method)(*arguments)))
+    except BadInputError as error:
+        connection.send((error, None))
     except Exception as error:
         traceback.print_exc()
         connection.send((f"{type(error).__name__}: {error}", None))

@@ -16,9 +16,9 @@ from vllm_paged_prefill_plugin import BACKEND_NAME
 
 from ..engines import EngineArguments, LogDir, log_folder, parse_engine_arguments
 from ..options import JsonPath, fail, save
-from ..remote import Remote, RemoteError
+from ..remote import BadInputError, Remote, RemoteError
 from ..tables import markdown
-from .options import Only, select
+from .options import Only, require_gpu, select
 from .player import Player
 from .traffic import TRAFFICS, Outcome, Traffic
 
@@ -99,6 +99,7 @@ def command(
     side_by_side = kv_cache_gib is not None and not in_turn
     comparison = Comparison(model or BUILT_IN_MODEL, scale, side_by_side, Side(baseline), Side(BACKEND_NAME))
     save(comparison, json_path)
+    require_gpu("engine")
 
     sides = {"baseline": comparison.baseline, "ours": comparison.ours}
     settings = _settings(model, kv_cache_gib) | overrides
@@ -107,6 +108,8 @@ def command(
             for group in [list(sides)] if side_by_side else [[label] for label in sides]:
                 logged = {logs / f"{label}.log": sides[label] for label in group}
                 _run_together(logged, settings, names, rounds, comparison, json_path)
+        except BadInputError as error:
+            fail(f"{comparison.model}: {error}")
         except RemoteError as error:
             log = error.log.read_text(errors="replace")
             typer.echo("\n".join(log.splitlines()[-LOG_LINES_ON_FAILURE:]), err=True)

@@ -1,4 +1,4 @@
-"""The options that the benchmark commands share."""
+"""The options and checks that the benchmark commands share."""
 
 import re
 from collections.abc import Iterable
@@ -21,3 +21,10 @@ def select(names: Iterable[str], only: str) -> set[str]:
     except re.error as error:
         fail(f"--only {only!r} is not a regular expression: {error}")
     return matches or fail(f"--only {only!r} matches nothing")
+
+
+def require_gpu(command: str) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        fail(f"bench {command} needs a GPU, and PyTorch sees none")

@@ -7,6 +7,8 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
+from ..engines import complaints, one_line
+from ..remote import BadInputError
 from .traffic import Outcome, Request, Traffic
 
 if TYPE_CHECKING:
@@ -42,9 +44,12 @@ def _start(settings: dict[str, Any], longest_request: int) -> AsyncLLM:
     from vllm.v1.engine.async_llm import AsyncLLM
 
     usage = UsageContext.OPENAI_API_SERVER
-    config = AsyncEngineArgs(**settings).create_engine_config(usage)
+    try:
+        config = AsyncEngineArgs(**settings).create_engine_config(usage)
+    except complaints() as error:
+        raise BadInputError(one_line(error)) from error
     if longest_request > (context := config.model_config.max_model_len):
-        raise ValueError(
+        raise BadInputError(
             f"the traffic has a request of {longest_request} tokens but the model's context is {context}: "
             "leave it out with --only, or shrink it with --scale"
         )

@@ -11,6 +11,7 @@ import typer
 
 from ..options import fail, save
 from .cases import Case
+from .options import require_gpu
 from .results import Peaks, Result, Run
 from .tables import CaseTable
 
@@ -41,14 +42,11 @@ def choose(
     unless_listed: Collection[str] = (),
 ) -> list[str]:
     """The contenders that `--contenders` lists, or else all that can run here."""
-    import torch
-
     defaults = [name for name in known if name not in unless_listed]
     names = defaults if listed is None else [name.strip() for name in listed.split(",")]
     if unknown := [name for name in names if name not in known]:
         fail(f"unknown contender {unknown[0]!r} for these cases: choose from {', '.join(known)}")
-    if not torch.cuda.is_available():
-        fail(f"bench {command} needs a GPU, and PyTorch sees none")
+    require_gpu(command)
 
     chosen = []
     for name in dict.fromkeys(names):

@@ -7,6 +7,7 @@ from vllm import EngineArgs
 from vllm.config import ModelConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 from vllm_paged_prefill_plugin.layers import STORED_DTYPES
 
@@ -28,6 +29,8 @@ def check_entrants(entrants: Sequence[Entrant]) -> None:
     for entrant in entrants:
         if (cache_type := entrant.arguments.get("kv_cache_dtype")) not in (None, *STORED_DTYPES):
             raise ValueError(f"--kv-cache-dtype must be one of {', '.join(STORED_DTYPES)}, not {cache_type}")
+        if cache_type and entrant.settings.get("fp8_queries") and get_kv_quant_mode(cache_type).is_per_token_head:
+            raise ValueError(f"--fp8-queries needs an fp8 cache with static scales, not {cache_type}")
         if entrant.backend == TRANSFORMERS:
             continue
         if entrant.backend not in AttentionBackendEnum.__members__:
