@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from vllm_paged_prefill_plugin.cli.bench.results import STOCK_PEERS, WRAPPER_SUITE, Result, Run
 from vllm_paged_prefill_plugin.cli.bench.tables import (
     CaseTable,
+    Costs,
     brief_table,
     dense_costs,
     host_table,
@@ -28,7 +29,6 @@ from vllm_paged_prefill_plugin.cli.options import fail
 
 # Their cases differ in which peers apply, so a column for each peer would be mostly empty.
 BRIEF_SUITES = ("features", "fp8")
-COSTS = {"sparse": sparse_costs, WRAPPER_SUITE: wrapper_costs}
 
 # Mid-tones on a transparent ground, legible on both white and near-black pages.
 INK = "#768390"
@@ -57,7 +57,7 @@ def main(
         if suite in BRIEF_SUITES:
             contenders, cases = list({*contenders, *STOCK_PEERS} - {"fa3", "cascade"}), brief_table(results)
         else:
-            table = CaseTable((result.case for result in results), contenders, costs=COSTS.get(suite, dense_costs))
+            table = CaseTable((result.case for result in results), contenders, costs=costs_of(suite, results))
             cases = "\n".join([table.header(), *map(table.row, results)])
         if suite == WRAPPER_SUITE:
             cases += f"\n\n{host_table(results, contenders)}"
@@ -66,6 +66,14 @@ def main(
     if chart:
         title, results = next(iter(sections.items()))
         draw(results, f"{runs[0].gpu}: {title}", chart)
+
+
+def costs_of(suite: str, results: list[Result]) -> Costs:
+    """A file of cases has any name, but only block-sparse calls report their scratch."""
+    if suite == WRAPPER_SUITE:
+        return wrapper_costs
+    sparse = any(timing.scratch_mib is not None for result in results for timing in result.timings.values())
+    return sparse_costs if sparse else dense_costs
 
 
 def read(file: Path) -> Run:

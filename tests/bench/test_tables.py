@@ -114,7 +114,7 @@ def test_the_report_script_shows_scratch_skipping_and_the_hosts_times(tmp_path):
         "ours-base": Timing(130, 40, 2e-4),
         "fa3": Timing(200, 22, 2e-4, plan_host_us=300, plan_done_us=310),
     }
-    suites = {"sparse": sparse, "flashinfer": wrappers}
+    suites = {"mine.json": sparse, "flashinfer": wrappers}
     results = {name: [Result(f"{name}/a", 16, "LBNHC", 50, timings)] for name, timings in suites.items()}
     save(Run("a GPU", {}, H100, results), tmp_path / "results.json")
 
