@@ -113,7 +113,7 @@ def _count_clear_steps(table, T: tl.constexpr):
     """A row of the table holds a first key, a reach and a step, which the count replaces."""
     at = table + 8 * (tl.program_id(0) * STEPS_AT_ONCE + tl.arange(0, STEPS_AT_ONCE))
     reach = tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5), tl.load(at + 6)
-    tl.store(at + 7, clear_steps_before(_Keys(tl.load(at), reach), tl.load(at + 7), T))
+    tl.store(at + 7, clear_steps_before(_Keys(tl.load(at), reach), tl.load(at + 7), None, T))
 
 
 def _check_clear_steps(planned):
