@@ -97,7 +97,7 @@ class SparseImpl(MiniMaxM3SparseImpl):
             topk_blocks=replaced.topk_blocks, sparse_block_size=replaced.block_size,
         )  # fmt: skip
         # Even on Hopper, decodes are faster on the portable kernel.
-        self._kernel = "portable" if settings.kernel == "portable" else "auto"
+        self.kernel = "portable" if settings.kernel == "portable" else "auto"
 
     def forward(self, layer: Any, query: torch.Tensor, kv_cache: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         by_layer = get_forward_context().attn_metadata
@@ -120,7 +120,7 @@ class SparseImpl(MiniMaxM3SparseImpl):
         block_sparse_attention(
             query.view(shape), cache, picks.transpose(0, 1), requests.block_table, requests.cu_seqlens_q,
             requests.seq_lens, requests.context_lens, requests.max_query_len, self.num_kv_heads, self.scale,
-            output.view(shape), k_scale, v_scale, kernel=self._kernel,
+            output.view(shape), k_scale, v_scale, kernel=self.kernel,
         )  # fmt: skip
 
 

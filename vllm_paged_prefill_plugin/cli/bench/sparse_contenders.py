@@ -38,8 +38,8 @@ Binder = Callable[[SparseBatch, Part, Layer], Callable[[], object]]
 """Readies one call."""
 
 
-def ours(batch: SparseBatch) -> list[Launch]:
-    bind = partial(_bind_any_rows, paged_prefill.block_sparse_attention)
+def ours(batch: SparseBatch, kernel: str = "auto") -> list[Launch]:
+    bind = partial(_bind_any_rows, partial(paged_prefill.block_sparse_attention, kernel=kernel))
     return [_launch(batch, bind, bind)]
 
 

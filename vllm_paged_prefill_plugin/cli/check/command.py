@@ -32,7 +32,7 @@ def command(
     layout: Annotated[Layout, typer.Option(envvar="VLLM_KV_CACHE_LAYOUT", help="The cache's layout.")] = Layout.LBNHC,
     baseline: Annotated[
         str | None,
-        typer.Option(help=f"The kernel to time beside ours: {', '.join(PEERS)}.", show_default="vLLM's choice"),
+        typer.Option(help=f"The kernel to time on dense layers: {', '.join(PEERS)}.", show_default="vLLM's choice"),
     ] = None,
     engine_args: EngineArguments = "{}",
     json_path: JsonPath = None,

@@ -37,6 +37,7 @@ class Subject:
     recipe: Recipe | None = None
     """None for a block-sparse layer."""
     default_backend: str | None = None
+    sparse_kernel: str = "auto"
 
     def describe(self) -> str:
         case = self.case
@@ -96,7 +97,7 @@ def _sparse(layer: Any, config: VllmConfig, ranks: int) -> Kind:
     model: Any = config.model_config
     cache: Any = CACHE_NAMES.get(STORED_DTYPES.get(layer.kv_cache_dtype, model.dtype))
     case = Case("", _heads_of(layer.impl, ranks), NO_REQUESTS_YET, cache=cache, top_k=layer.impl.topk_blocks)
-    subject = Subject(case, model.dtype, SPARSE_BLOCK, model.max_model_len)
+    subject = Subject(case, model.dtype, SPARSE_BLOCK, model.max_model_len, sparse_kernel=layer.impl.kernel)
     return Kind(subject.describe(), subject=subject)
 
 

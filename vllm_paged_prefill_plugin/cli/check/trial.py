@@ -16,6 +16,7 @@ from ..bench.launch import Launch
 from ..bench.measure import MAX_TURNS, Entry
 from ..bench.sparse_batch import SparseBatch
 from ..bench.sparse_contenders import SPARSE_CONTENDERS
+from ..bench.sparse_contenders import ours as ours_sparse
 from .kinds import Subject
 from .report import Measurement
 
@@ -59,7 +60,7 @@ def measure(subject: Subject, step: Case, layout: Layout, device: torch.device, 
     if recipe := subject.recipe:
         [launch] = ours(batch, recipe.kernel, recipe.share_prefixes, fp8_queries=recipe.fp8_queries)
     else:
-        [launch] = SPARSE_CONTENDERS["ours"](batch)
+        [launch] = ours_sparse(batch, subject.sparse_kernel)
     limit = launch.error_limit(batch)
     if device.type == "cpu":
         batch.poison_outputs()

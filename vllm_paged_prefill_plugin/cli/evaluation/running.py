@@ -80,7 +80,7 @@ class Evaluation:
     def _transformers_arguments(self) -> dict[str, Any]:
         model = self.model
         loading = {"revision": model.revision, "trust_remote_code": model.trust_remote_code, "dtype": model.dtype}
-        return {"pretrained_model_name_or_path": model.model, **loading}
+        return {"pretrained_model_name_or_path": model.model, **loading, **self.arguments.get("hf_overrides", {})}
 
     def _vllm_arguments(self, entrant: Entrant) -> dict[str, Any]:
         model = self.model
