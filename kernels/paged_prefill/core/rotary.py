@@ -8,15 +8,15 @@ import triton.language as tl
 from paged_prefill.core.precision import cos_and_sin
 
 TURN = tl.constexpr(math.tau)
+HALF_A_TURN = tl.constexpr(1 << 31)
 
 
 @triton.jit
 def rotation(positions: tl.tensor, turns: tl.tensor) -> tl.tuple:
     """The cosine and sine at these positions. `scoring.turns_of` says what `turns` are."""
-    angle = tl.cast(positions, tl.uint32) * turns.to(tl.uint32)
-    # As the mantissa of a float between 1 and 2, which takes no conversion. It comes out half a turn short.
-    cos, sin = cos_and_sin(((angle >> 9 | 0x3F800000).to(tl.float32, bitcast=True) - 1.5) * TURN)
-    return -cos, -sin
+    angle = tl.cast(positions, tl.uint32) * turns.to(tl.uint32) + HALF_A_TURN
+    # As the mantissa of a float between 1 and 2, which takes no conversion. Sines are most exact around zero.
+    return cos_and_sin((angle >> 9 | 0x3F800000).to(tl.float32, bitcast=True) * TURN - 1.5 * TURN)
 
 
 @triton.jit

@@ -74,12 +74,15 @@ def _side(size: int, rows: int, parts: tuple[int, ...], itemsize: int) -> Side:
     return Side(size, rows, parts, (0, *accumulate(parts[:-1])), widths, slab, rows * sum(widths) * itemsize)
 
 
-def _count_stages(keys: Side, values: Side, free: int, itemsize: int, fp8_terms: int) -> tuple[Side, Side]:
+def _count_stages(
+    keys: Side, values: Side, free: int, itemsize: int, fp8_terms: int, rotates: bool
+) -> tuple[Side, Side]:
     pair = keys.loaded_bytes + values.loaded_bytes
     if itemsize == 2:
-        # Keys are held for longer than values, so an odd buffer goes to them.
-        key_stages = free // pair + (free % pair >= keys.loaded_bytes)
-        return replace(keys, stages=key_stages), replace(values, stages=free // pair)
+        # Keys are held for longer than values, so an odd buffer goes to them. RoPE holds them for a step more.
+        value_stages = free // pair - (rotates and free // pair > 2)
+        key_stages = value_stages + min((free - value_stages * pair) // keys.loaded_bytes, 1 + rotates)
+        return replace(keys, stages=key_stages), replace(values, stages=value_stages)
     if fp8_terms:
         value_stages = 3 if fp8_terms == 1 and values.size <= 128 else 2
         free -= 2 * value_stages * values.loaded_bytes
@@ -114,7 +117,7 @@ def divide_memory(tiling: Tiling, geometry: Geometry, layer: Layer) -> Memory:
     keys = _side(tiling.head_size, tiling.keys, key_parts, itemsize)
     values = _side(tiling.value_size, tiling.keys, value_parts, itemsize)
     free = TILE_BYTES - queries.stages * queries.loaded_bytes - scaled * SCALE_BYTES
-    keys, values = _count_stages(keys, values, free, itemsize, fp8_terms)
+    keys, values = _count_stages(keys, values, free, itemsize, fp8_terms, rotates)
     one_loader = max(keys.size, values.size) * itemsize <= 128 and not scaled
     awaits_votes = layer.skip_factor is not None and itemsize == 2 and not (gathers_edges or one_loader)
     return Memory(

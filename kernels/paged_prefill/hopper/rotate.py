@@ -56,13 +56,9 @@ def _next_rotation(earlier: gl.tuple, last: gl.tuple, doubled_cos: gl.tensor) ->
 
 
 @gluon.jit
-def _load(halves: gl.tuple, LAYOUT: gl.constexpr) -> gl.tuple:
-    return halves[0].load(LAYOUT), halves[1].load(LAYOUT)
-
-
-@gluon.jit
-def _store_rotated(halves: gl.tuple, values: gl.tuple, by: gl.tuple) -> None:
-    rotated = rotate(_as_float32(values[0]), _as_float32(values[1]), by)
+def _turn(halves: gl.tuple, by: gl.tuple) -> None:
+    LAYOUT: gl.constexpr = by[0].type.layout
+    rotated = rotate(_as_float32(halves[0].load(LAYOUT)), _as_float32(halves[1].load(LAYOUT)), by)
     for half in gl.static_range(2):
         halves[half].store(rotated[half].to(halves[half].dtype))
 
@@ -77,8 +73,7 @@ def rotate_queries(ring: Ring, turn: gl.tensor, positions: gl.tensor, turns: gl.
     for slab in range(T.head_size // 2 // CHANNELS + hidden_zero(turn)):
         by = rotation(rows, gl.load(turns + slab * SLAB + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT)))[None, :])
         ring.wait(turn)
-        halves = _halves(ring, turn, 0, slab, ROWS, 0, CHANNELS, T)
-        _store_rotated(halves, _load(halves, LAYOUT), by)
+        _turn(_halves(ring, turn, 0, slab, ROWS, 0, CHANNELS, T), by)
 
 
 @gluon.jit
@@ -91,31 +86,28 @@ def rotate_tile(
     CHANNELS: gl.constexpr = SHARE * gl.num_warps()
     LAYOUT: gl.constexpr = _layout(CHANNELS, gl.num_warps())
     SLABS: gl.constexpr = (T.head_size // 2 + SLAB - 1) // SLAB
-    FIRST: gl.constexpr = FIRST_WARP * SHARE
     rows = gl.arange(0, STRIDE, gl.SliceLayout(1, LAYOUT))[:, None]
-    channels = FIRST + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))[None, :]
+    channels = FIRST_WARP * SHARE + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))[None, :]
     tile = key_tile(job, step, work.key_tiles, T)
-    unmoved, moved_by = (T.keys, 0) if M.gathers_edges else shift_of(tile, T)
-    # The keys that TMA moved are a stretch of their own.
-    for stretch in range(SLABS * (1 + (unmoved < T.keys)) + hidden_zero(turn)):
+    unmoved, moved_by = shift_of(tile, T)
+    if M.gathers_edges:
+        unmoved, moved_by = unmoved + gl.where(moved_by > 0, T.run, 0), 0
+    # The keys that TMA moved are a stretch of their own. The rows past them hold zeros, and are left alone.
+    for stretch in range(SLABS * (1 + (moved_by > 0)) + hidden_zero(turn)):
         slab, moved = stretch % SLABS, stretch >= SLABS
-        first_row, end_row = gl.where(moved, unmoved, 0), gl.where(moved, T.keys, unmoved)
+        first_row, end_row = gl.where(moved, unmoved, 0), unmoved + gl.where(moved, T.run, 0)
         pairs = gl.load(turns + slab * SLAB + channels)
         positions = tile.first_key + first_row - gl.where(moved, moved_by, 0) + rows
-        this, after, doubled = (
+        even, odd, doubled = (
             rotation(positions, pairs),
             rotation(positions + STRIDE, pairs),
             2 * rotation(STRIDE, pairs)[0],
         )
-        # Beside the tensor cores' reads, shared memory is slow to answer. So each load runs two blocks ahead.
-        values = _load(_halves(ring, turn, first_row // STRIDE, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
-        upcoming = _load(_halves(ring, turn, first_row // STRIDE + 1, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
-        for block in range(first_row // STRIDE, end_row // STRIDE + hidden_zero(turn), 2):
-            for odd in gl.static_range(2):
-                following = (block + odd + 2) & (T.keys // STRIDE - 1)
-                latest = _load(_halves(ring, turn, following, slab, STRIDE, FIRST, CHANNELS, T), LAYOUT)
-                _store_rotated(_halves(ring, turn, block + odd, slab, STRIDE, FIRST, CHANNELS, T), values, this)
-                values, upcoming, this, after = upcoming, latest, after, _next_rotation(this, after, doubled)
+        for block in range(first_row // STRIDE, (end_row + STRIDE - 1) // STRIDE + hidden_zero(turn), 2):
+            _turn(_halves(ring, turn, block, slab, STRIDE, FIRST_WARP * SHARE, CHANNELS, T), even)
+            _turn(_halves(ring, turn, block + 1, slab, STRIDE, FIRST_WARP * SHARE, CHANNELS, T), odd)
+            even = _next_rotation(even, odd, doubled)
+            odd = _next_rotation(odd, even, doubled)
 
 
 @gluon.jit
