@@ -67,7 +67,7 @@ def weigh_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
             if ~holds_keys:
                 state, step, dropped = sift_tiles(state, task, step, until, last_clear, M, T)
                 skipped += dropped
-        elif not M.leading_parts:  # There this loop costs the others 4%, so careful steps do its work.
+        elif not (M.leading_parts or M.values.staged):  # There it slows the other steps, so careful ones do its work.
             while (step > gl.maximum(last_clear, wary_until)) & ~too_heavy:
                 step -= 1
                 state = wary_step(state, task, step, stage, M, T)
