@@ -56,10 +56,12 @@ def steps_for(subject: Subject, device: torch.device) -> list[Case]:
 
 def measure(subject: Subject, step: Case, layout: Layout, device: torch.device, baseline: str | None) -> Measurement:
     layers = 1 if device.type == "cpu" else LAYERS
-    batch = (SparseBatch if step.top_k else Batch)(step, subject.page_size or 1, layout, device, layers, subject.dtype)
+    arguments = step, subject.page_size or 1, layout, device, layers, subject.dtype
     if recipe := subject.recipe:
+        batch = Batch(*arguments)
         [launch] = ours(batch, recipe.kernel, recipe.share_prefixes, fp8_queries=recipe.fp8_queries)
     else:
+        batch = SparseBatch(*arguments)
         [launch] = ours_sparse(batch, subject.sparse_kernel)
     limit = launch.error_limit(batch)
     if device.type == "cpu":
