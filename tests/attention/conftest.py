@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from setups import BF16, LIMITS, describe
 from variants import PORTABLE_ON_HOPPER
@@ -6,7 +8,8 @@ from paged_prefill import PagedAttention, Tuning
 
 
 def parameters_of(item):
-    return item.callspec.params if hasattr(item, "callspec") else {}
+    """None for the tests of other folders, which pytest passes to the hook below too."""
+    return item.callspec.params if hasattr(item, "callspec") and item.path.parent == Path(__file__).parent else {}
 
 
 @pytest.hookimpl(tryfirst=True)
