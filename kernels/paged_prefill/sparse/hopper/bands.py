@@ -178,7 +178,7 @@ def _take_bands(
 def attend_bands(
     boxes: tma.tensor_descriptor, kv_cache: gl.tensor, cache_page: gl.int64, cache_head: gl.int64,
     k_scale: gl.tensor, k_head: gl.int64, k_slot: gl.int64, v_scale: gl.tensor, v_head: gl.int64, v_slot: gl.int64,
-    q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, chunk: gl.int32,
+    q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, first_head: gl.int32,
     first_token: gl.int32, tokens: gl.int32, chunk_heads: gl.int32, chunk_tiles: gl.int32, bin_stride: gl.int32,
     tables: Tables, parts: Parts, output: gl.tensor, output_token: gl.int64, output_head: gl.int64,
     K: gl.constexpr, S: gl.constexpr,
@@ -186,7 +186,7 @@ def attend_bands(
     ring, baton = make_block_ring(q.dtype.element_ty, K.bstages, WARPGROUPS, S), make_baton(WARPGROUPS)
     cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
     queries, outputs = HeadsView(q, tokens, q_token, q_head), HeadsView(output, tokens, output_token, output_head)
-    round, first_head = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride), chunk * chunk_heads
+    round = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride)
     bands = count_bands(round, K)
     span = first_head * bands + gl.program_id(0), (first_head + chunk_heads) * bands
     gdc_wait()

@@ -73,8 +73,8 @@ def _run_round(call: Call, round: Round, sizes: list[int], parts: Parts, kernels
     tables = make_tables(sizes, call.shape.device)
     boxes = None if call.shape.quantised else describe_blocks(call.cache[0])
     invert(call, round, tables, stacking)
-    for chunk in range(call.shape.kv_heads // round.chunk_heads):
-        arguments = boxes, *call.cache, *call.query, call.scale, chunk, *round, tables, parts
+    for first_head in range(0, call.shape.kv_heads, round.chunk_heads):
+        arguments = boxes, *call.cache, *call.query, call.scale, first_head, *round, tables, parts
         leave_parts(stacking.workers, *arguments)
         write_output(stacking.workers, *arguments, *call.output)
 

@@ -145,14 +145,14 @@ def _take_tiles(
 def attend_stacked(
     boxes: tma.tensor_descriptor, kv_cache: gl.tensor, cache_page: gl.int64, cache_head: gl.int64,
     k_scale: gl.tensor, k_head: gl.int64, k_slot: gl.int64, v_scale: gl.tensor, v_head: gl.int64, v_slot: gl.int64,
-    q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, chunk: gl.int32,
+    q: gl.tensor, q_token: gl.int64, q_head: gl.int64, scale: gl.tensor, first_head: gl.int32,
     first_token: gl.int32, tokens: gl.int32, chunk_heads: gl.int32, chunk_tiles: gl.int32, bin_stride: gl.int32,
     tables: Tables, parts: Parts, K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     ring, baton = make_block_ring(q.dtype.element_ty, K.stages - S.quantised, WARPGROUPS, S), make_baton(WARPGROUPS)
     cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
     queries = HeadsView(q, tokens, q_token, q_head)
-    round = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride)
+    round, chunk = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride), first_head // chunk_heads
     gdc_wait()
     gdc_launch_dependents()
     scale *= common_scale(cache, KEYS, S)
@@ -160,7 +160,7 @@ def attend_stacked(
     first, end = origin + gl.load(bounds), origin + gl.load(bounds + 1)
     first_block = gl.load(tables.tiles + 2 * first, first < end, 0) // S.kv_heads
     end_block = gl.load(tables.tiles + 2 * (end - 1), first < end, -S.kv_heads) // S.kv_heads + 1
-    share, first_head = Share(first, end, first_block, end_block - first_block), chunk * chunk_heads
+    share = Share(first, end, first_block, end_block - first_block)
     gl.warp_specialize(
         (
             (_take_tiles, (ring, baton, queries, scale, parts, share, first_head, round, tables, 0, K, S)),
