@@ -7,6 +7,13 @@ import torch
 from paged_prefill.core.views import ALIGNMENT
 from paged_prefill.launch import INTERPRETED, cuda_architecture
 
+KERNELS = ("auto", "hopper", "portable")
+
+
+def check_kernel(kernel: str) -> None:
+    if kernel not in KERNELS:
+        raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
+
 
 def check_device(device: torch.device) -> None:
     if device.type == "cpu" and not INTERPRETED:

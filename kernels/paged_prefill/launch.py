@@ -1,5 +1,6 @@
 """Launches Triton kernels with little host time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,12 @@ def cuda_architecture() -> int:
         return 0
     target = driver.active.get_current_target()
     return target.arch if target.backend == "cuda" else 0
+
+
+@functools.cache
+def processors_of(device: torch.device) -> int:
+    # The interpreter runs programs one after another, so more of them only cost time.
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 class Launcher:

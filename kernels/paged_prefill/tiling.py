@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from paged_prefill.checks import check_device, check_fp8
+from paged_prefill.checks import check_device, check_fp8, check_kernel
 from paged_prefill.geometry import FP8_DTYPES, LARGEST_HEAD, Geometry
-from paged_prefill.launch import cuda_architecture
+from paged_prefill.launch import cuda_architecture, processors_of
 from paged_prefill.mask import NO_RULES, Mask
 
-KERNELS = ("auto", "hopper", "portable")
 WARPGROUPS, WARPGROUP_ROWS = 2, 64
 MOST_SPLITS = 64
 SHORT_WINDOW = 256
@@ -71,8 +70,7 @@ def choose_tiling(
     batch_invariant: bool = False,
     fp8_queries: bool = False,
 ) -> Tiling:
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
+    check_kernel(kernel)
     check_device(device)
     check_fp8(geometry.cache_dtype)
     on_hopper = cuda_architecture() == 90
@@ -98,8 +96,6 @@ def choose_tiling(
         kernel, rows, narrow_rows, workers_per_processor = "portable", 32 if largest == LARGEST_HEAD else 64, 16, 2
     if mask.window is not None and mask.window <= SHORT_WINDOW and not mask.open_prefix:
         keys = min(keys, 64)
-    # The interpreter runs programs one after another, so more of them only cost time.
-    processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
     page_size = geometry.page_size or UNPAGED
     return Tiling(
         kernel=kernel,
@@ -112,7 +108,7 @@ def choose_tiling(
         narrow_rows=narrow_rows,
         keys=keys,
         run=math.gcd(page_size, keys),
-        workers=tuning.workers or processors * workers_per_processor,
+        workers=tuning.workers or processors_of(device) * workers_per_processor,
         forced_splits=1 if batch_invariant else tuning.splits or 0,
         windowed=mask.window is not None,
         open_prefix=mask.open_prefix,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from paged_prefill.checks import check_kernel
 from paged_prefill.sparse.call import Call, Shape, describe_call
 from paged_prefill.sparse.hopper.rounds import attend_by_block, most_round_bytes, obstacle
 from paged_prefill.sparse.portable import attend_by_token, most_split_bytes
-from paged_prefill.tiling import KERNELS
 
 LONG_QUERY = 32
 MANY_PICKS = 8192
@@ -14,8 +14,7 @@ MANY_PICKS = 8192
 
 def _inverts(call: Call, max_query_len: int, kernel: str) -> bool:
     shape = call.shape
-    if kernel not in KERNELS:
-        raise ValueError(f"kernel must be one of {KERNELS}, not {kernel!r}")
+    check_kernel(kernel)
     if max_query_len < 0:
         raise ValueError(f"max_query_len must not be negative, but is {max_query_len}")
     lacking = obstacle(shape, call.pages)

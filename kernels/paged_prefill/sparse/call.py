@@ -64,11 +64,6 @@ def chip_of(device: torch.device) -> int | str:
     return 0 if INTERPRETED else driver.active.get_current_target().arch
 
 
-@functools.cache
-def processors_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
 def _scale_arguments(kv_cache: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> tuple[str, tuple]:
     if k_scale is None and v_scale is None:
         return "none", (None, 0, 0) * 2

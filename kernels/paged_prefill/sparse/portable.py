@@ -11,9 +11,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from paged_prefill.core.precision import narrowed, product, widened
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, normaliser, raise_top, weigh
 from paged_prefill.core.views import HeadsView, locate_heads
-from paged_prefill.launch import Launcher, entry_point
+from paged_prefill.launch import Launcher, entry_point, processors_of
 from paged_prefill.sparse import pages, picks
-from paged_prefill.sparse.call import Call, Shape, chip_of, processors_of
+from paged_prefill.sparse.call import Call, Shape, chip_of
 from paged_prefill.sparse.pages import KEYS, VALUES, Cache, common_scale, locate_keys, locate_scales, view_cache
 from paged_prefill.sparse.picks import BLOCK, Picks, keys_of, page_of, resolve
 

@@ -11,6 +11,8 @@ from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+from pydantic import TypeAdapter, ValidationError
+
 from .results import WRAPPER_SUITE
 
 SUITES = ("serving", "held-out", "features", "fp8", "sparse")
@@ -243,9 +245,6 @@ def load_wrapper_cases(source: str) -> list[WrapperCase]:
 
 
 def _read(source: str, kind: type[AnyCase], suites: Sequence[str]) -> list[AnyCase]:
-    # Imported here so that the shipped suites run with nothing but the kernels' own dependencies.
-    from pydantic import TypeAdapter, ValidationError
-
     try:
         text = Path(source).read_text(encoding="utf-8-sig")
         return TypeAdapter(CaseFile[kind]).validate_json(text).cases  # type: ignore[valid-type]

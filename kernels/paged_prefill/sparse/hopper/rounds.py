@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from paged_prefill.launch import Launcher
-from paged_prefill.sparse.call import Call, Shape, chip_of, processors_of
+from paged_prefill.launch import Launcher, processors_of
+from paged_prefill.sparse.call import Call, Shape, chip_of
 from paged_prefill.sparse.hopper import bands, stacked
 from paged_prefill.sparse.hopper.blocks import describe_blocks
 from paged_prefill.sparse.hopper.parts import Parts
