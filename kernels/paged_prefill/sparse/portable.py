@@ -164,9 +164,9 @@ def _count_splits(programs: int, steps: int, keys: int, at_once: int) -> int:
     return min(allowed, key=lambda splits: -(-programs * splits // at_once) * (-(-steps // splits) * keys + START_COST))
 
 
-def attend_by_token(call: Call, tiles: Tiles | None = None) -> None:
+def attend_by_token(call: Call) -> None:
     shape = call.shape
-    tiles = tiles or TILES.get(chip_of(shape.device), OTHER_TILES)
+    tiles = TILES.get(chip_of(shape.device), OTHER_TILES)
     rows = min(max(1 << (shape.group - 1).bit_length(), 16), MOST_ROWS)
     programs, steps = call.tokens * shape.kv_heads * -(-shape.group // rows), shape.topk * BLOCK.value // tiles.keys
     splits = _count_splits(programs, steps, tiles.keys, tiles.programs * processors_of(shape.device))

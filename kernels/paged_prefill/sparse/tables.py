@@ -37,14 +37,6 @@ class Stacking:
     workers: int
     overlaps: bool
     """Whether a kernel may start before the last has ended."""
-    stages: int = 5
-    bstages: int = 4
-    fold: int = 2
-    ahead: int = 2
-    order: str = "softmax"
-    skip: str = ""
-    tma: bool = True
-    prefetch: bool = True
 
 
 def choose_stacking(shape: Shape, workers: int, overlaps: bool) -> Stacking:

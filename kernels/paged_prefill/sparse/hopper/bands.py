@@ -33,22 +33,19 @@ from paged_prefill.sparse.tables import Round, Tables, count_bands, load_pair
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 168, "launch_pdl": True}
 STAGES = gl.constexpr(4)
 """More would take the L1 cache that the loads of parts need while they are in flight."""
+JOINED_AT_ONCE = gl.constexpr(2)
+"""Parts of a token. As many more are on their way to L2."""
 
 
 @gluon.jit
 def _load_shared(
-    ring: Ring,
-    boxes: tma.tensor_descriptor,
-    cache: Cache,
-    span: gl.tuple,
-    tables: Tables,
-    K: gl.constexpr,
+    ring: Ring, boxes: tma.tensor_descriptor, cache: Cache, span: gl.tuple, tables: Tables, K: gl.constexpr,
     S: gl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     staging, turn = make_staging(cache, S), 0
     for band in range(span[0], span[1], K.workers):
         blocks = gl.load(tables.band_counts + 2 * band)
-        load_blocks(ring, staging, turn, boxes, cache, tables.shared_blocks + 2 * band * K.slots, blocks, K, S)
+        load_blocks(ring, staging, turn, boxes, cache, tables.shared_blocks + 2 * band * K.slots, blocks, S)
         turn += 2 * blocks
 
 
@@ -73,23 +70,21 @@ def _find_parts(
 
 @gluon.jit
 def _join_parts(
-    parts: Parts, first_part: gl.tensor, members: gl.tensor, counts: gl.tensor, most: gl.tensor,
-    K: gl.constexpr, S: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    parts: Parts, first_part: gl.tensor, members: gl.tensor, counts: gl.tensor, most: gl.tensor, S: gl.constexpr
+) -> gl.tuple:
     sums = gl.zeros([ROWS, S.head_size], gl.float32, accumulator_layout(S.head_size))
     top, total = gl.full_like(counts, NOTHING_SEEN, dtype=gl.float32), gl.full_like(counts, 0, dtype=gl.float32)
-    for first in range(0, most, K.fold):
-        if K.ahead > 0:
-            coming = first + K.ahead
-            prefetch_parts(parts, first_part + coming, members, gl.minimum(counts - coming, K.fold), S)
+    for first in range(0, most, JOINED_AT_ONCE):
+        coming = first + JOINED_AT_ONCE
+        prefetch_parts(parts, first_part + coming, members, gl.minimum(counts - coming, JOINED_AT_ONCE), S)
         loaded: gl.tuple = ()
         new_top = top
-        for part in gl.static_range(gl.constexpr(K.fold)):
+        for part in gl.static_range(JOINED_AT_ONCE):
             loaded += (load_part(parts, first_part + first + part, members, first + part < counts, S),)
-        for part in gl.static_range(gl.constexpr(K.fold)):
+        for part in gl.static_range(JOINED_AT_ONCE):
             new_top = gl.maximum(new_top, loaded[part][1])
         sums, total, top = scale_rows(sums, decay(top, new_top)), total * decay(top, new_top), new_top
-        for part in gl.static_range(gl.constexpr(K.fold)):
+        for part in gl.static_range(JOINED_AT_ONCE):
             weight = loaded[part][2] * decay(loaded[part][1], top)
             sums, total = sums + scale_rows(loaded[part][0].to(gl.float32), weight), total + weight
     return sums, top, total
@@ -109,26 +104,20 @@ def _load_mask(
 @gluon.jit
 def _attend_shared(
     state: gl.tuple, query: gl.shared_memory_descriptor, ring: Ring, baton: gl.shared_memory_descriptor,
-    turn: gl.tensor, scale: gl.tensor, mask: gl.tuple, WARPGROUP: gl.constexpr, K: gl.constexpr,
+    turn: gl.tensor, scale: gl.tensor, mask: gl.tuple, WARPGROUP: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """The query stays in shared memory. Kept in registers, ptxas 12.9 overwrites it with the weights."""
     sums, top, total = state
-    if K.order == "scores":
-        take_baton(baton, turn >> 1, WARPGROUP)
     scores = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn)])
-    if K.order == "scores":
-        pass_baton(baton, WARPGROUP)
     ring.release(turn)
-    if K.order == "softmax":
-        take_baton(baton, turn >> 1, WARPGROUP)
+    take_baton(baton, turn >> 1, WARPGROUP)
     if mask[0] != 0:
         scores = hide_keys(scores, mask[1])
     new_top = raise_top(scores, top, scale)
     weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
     total = total * factor + gl.sum(weights, 1)
     products = start_sums(weights, scale_rows(sums, factor), ring, turn + 1, True)
-    if K.order == "softmax":
-        pass_baton(baton, WARPGROUP)
+    pass_baton(baton, WARPGROUP)
     sums, _ = warpgroup_mma_wait(0, deps=products)
     ring.release(turn + 1)
     return sums, new_top, total
@@ -145,8 +134,7 @@ def _take_bands(
     buffer = gl.allocate_shared_memory(DTYPE, [ROWS, S.head_size], SWIZZLED)
     rows = WARPGROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     turn, found = 0, _find_parts(span[0], span[1], rows, first_head, round, tables, K, S)
-    if K.ahead > 0:
-        prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], K.ahead), S)
+    prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], JOINED_AT_ONCE), S)
     for band in range(span[0], span[1], K.workers):
         kv_head = band // count_bands(round, K)
         first_part, counts, (blocks, most_parts) = found
@@ -158,15 +146,14 @@ def _take_bands(
         heads = kv_head * S.group + copied % S.group
         start_query(buffer, queries, round.first_token + copied_tokens, heads, copied_exists, S)
         mask = _load_mask(tables, band * K.slots, True, rows, K, S)
-        state = _join_parts(parts, first_part, rows % S.group, counts, most_parts, K, S)
-        if K.ahead > 0:
-            prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], K.ahead), S)
+        state = _join_parts(parts, first_part, rows % S.group, counts, most_parts, S)
+        prefetch_parts(parts, found[0], rows % S.group, gl.minimum(found[1], JOINED_AT_ONCE), S)
         await_query()
         fence_async_shared()
         gl.barrier()
         for block in range(blocks):
             next_mask = _load_mask(tables, band * K.slots + block + 1, block + 1 < blocks, rows, K, S)
-            state = _attend_shared(state, buffer, ring, baton, turn, scales[KEYS], mask, WARPGROUP, K)
+            state = _attend_shared(state, buffer, ring, baton, turn, scales[KEYS], mask, WARPGROUP)
             turn, mask = turn + 2, next_mask
         result = gl.convert_layout(scale_rows(state[0], normaliser(state[2]) * scales[VALUES]).to(DTYPE), STORED)
         destinations = locate_heads(output, round.first_token + tokens, kv_head * S.group + rows % S.group)
@@ -183,7 +170,7 @@ def attend_bands(
     tables: Tables, parts: Parts, output: gl.tensor, output_token: gl.int64, output_head: gl.int64,
     K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    ring, baton = make_block_ring(q.dtype.element_ty, K.bstages, WARPGROUPS, S), make_baton(WARPGROUPS)
+    ring, baton = make_block_ring(q.dtype.element_ty, STAGES, WARPGROUPS, S), make_baton(WARPGROUPS)
     cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
     queries, outputs = HeadsView(q, tokens, q_token, q_head), HeadsView(output, tokens, output_token, output_head)
     round = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride)

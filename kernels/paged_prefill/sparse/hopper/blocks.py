@@ -95,7 +95,7 @@ def _announce(ring: Ring, turn: gl.tensor) -> None:
 @gluon.jit
 def load_blocks(
     ring: Ring, staging: gl.tuple, first_turn: gl.tensor, boxes: tma.tensor_descriptor, cache: Cache,
-    records: gl.tensor, count: gl.tensor, K: gl.constexpr, S: gl.constexpr,
+    records: gl.tensor, count: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
     """`records` holds a code and a KV head for each block. The next block is on its way while one is awaited."""
     current, following = load_pair(records, 0, count), load_pair(records, 1, count)
@@ -103,8 +103,7 @@ def load_blocks(
         _start_copy(staging[side], cache, side, current, S)
     for block in range(count):
         turn, later = first_turn + 2 * block, load_pair(records, block + 2, count)
-        if K.prefetch:
-            _prefetch(cache, following, S)
+        _prefetch(cache, following, S)
         if len(staging) > 0:
             for side in gl.static_range(2):
                 ring.reserve(turn + side)
@@ -113,7 +112,7 @@ def load_blocks(
                 _widen(staging[side], ring.buffer(turn + side), S)
                 _announce(ring, turn + side)
                 _start_copy(staging[side], cache, side, following, S)
-        elif K.tma and keys_of(current[0]) == BLOCK:
+        elif keys_of(current[0]) == BLOCK:
             buffers = ring.parts[0]._reinterpret(
                 shape=[ring.filled.shape[0], 1, 1, BLOCK, S.head_size], layout=boxes.layout
             )

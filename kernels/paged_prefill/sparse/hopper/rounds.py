@@ -30,8 +30,8 @@ MOST_KV_HEADS = ROUND_SLOTS // MOST_BAND_SLOTS
 
 
 @functools.cache
-def _prepare(shape: Shape, stacking: Stacking | None) -> tuple[Stacking, Launcher, Launcher]:
-    stacking = stacking or choose_stacking(shape, processors_of(shape.device), overlaps=True)
+def _prepare(shape: Shape) -> tuple[Stacking, Launcher, Launcher]:
+    stacking = choose_stacking(shape, processors_of(shape.device), overlaps=True)
     return (
         stacking,
         Launcher(stacked.attend_stacked, stacking, shape, **stacked.LAUNCH_OPTIONS),
@@ -52,16 +52,16 @@ def obstacle(shape: Shape, pages: int) -> str | None:
     return None
 
 
-def _limits(shape: Shape, stacking: Stacking, part_bytes: int) -> tuple[int, int]:
+def _limits(shape: Shape, stacking: Stacking) -> tuple[int, int]:
     """The most pairs of a token and a KV head in a chunk, and the most bands in a round."""
-    most_rows = part_bytes // (shape.topk * shape.group * shape.head_size * shape.dtype.itemsize)
+    most_rows = PART_BYTES // (shape.topk * shape.group * shape.head_size * shape.dtype.itemsize)
     # A round is as long as one KV head's parts allow, since each block then has the most tokens.
     return most_rows, min(most_rows, ROUND_SLOTS // (shape.kv_heads * stacking.slots)) // stacking.band_tokens
 
 
 def most_round_bytes(tokens: int, shape: Shape) -> int:
-    stacking = _prepare(shape, None)[0]
-    most_rows, most_bands = _limits(shape, stacking, PART_BYTES)
+    stacking = _prepare(shape)[0]
+    most_rows, most_bands = _limits(shape, stacking)
     round_tokens = min(-(-tokens // stacking.band_tokens), most_bands) * stacking.band_tokens
     _, sizes = size_tables(0, round_tokens, 1, MOST_BINS // shape.kv_heads, shape, stacking)
     row_bytes = shape.head_size * shape.dtype.itemsize + torch.int64.itemsize
@@ -79,10 +79,10 @@ def _run_round(call: Call, round: Round, sizes: list[int], parts: Parts, kernels
         write_output(stacking.workers, *arguments, *call.output)
 
 
-def attend_by_block(call: Call, stacking: Stacking | None = None, part_bytes: int = PART_BYTES) -> None:
-    shape, kernels = call.shape, _prepare(call.shape, stacking)
+def attend_by_block(call: Call) -> None:
+    shape, kernels = call.shape, _prepare(call.shape)
     stacking = kernels[0]
-    most_rows, most_bands = _limits(shape, stacking, part_bytes)
+    most_rows, most_bands = _limits(shape, stacking)
     all_bands = -(-call.tokens // stacking.band_tokens)
     rounds = -(-all_bands // most_bands)
     round_tokens = -(-all_bands // rounds) * stacking.band_tokens

@@ -34,6 +34,8 @@ from paged_prefill.sparse.picks import keys_of, page_of
 from paged_prefill.sparse.tables import Round, Tables, load_pair
 
 WARPGROUPS = gl.constexpr(3)
+STAGES = gl.constexpr(5)
+"""An fp8 cache gives one up for its staging."""
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": 128, "launch_pdl": True}
 
 
@@ -49,15 +51,9 @@ class Share(NamedTuple):
 
 @gluon.jit
 def _load_share(
-    ring: Ring,
-    boxes: tma.tensor_descriptor,
-    cache: Cache,
-    records: gl.tensor,
-    blocks: gl.tensor,
-    K: gl.constexpr,
-    S: gl.constexpr,
+    ring: Ring, boxes: tma.tensor_descriptor, cache: Cache, records: gl.tensor, blocks: gl.tensor, S: gl.constexpr
 ) -> None:
-    load_blocks(ring, make_staging(cache, S), 0, boxes, cache, records, blocks, K, S)
+    load_blocks(ring, make_staging(cache, S), 0, boxes, cache, records, blocks, S)
 
 
 @gluon.jit
@@ -77,7 +73,7 @@ def _start_tile(
 ) -> None:  # fmt: skip
     tokens = round.first_token + page_of(entries).to(gl.uint32) // K.slots
     heads = place % S.kv_heads * S.group + copied_rows(S) % S.group
-    start_query(buffer, queries, tokens, heads, entries < 0 if K.skip == "both" else entries > 0, S)
+    start_query(buffer, queries, tokens, heads, entries > 0, S)
 
 
 @gluon.jit
@@ -105,8 +101,6 @@ def _take_tiles(
     for tile in range(first, end, WARPGROUPS):
         await_query()
         query = buffer.load(gl.DotOperandLayout(0, SCORES, 2))
-        if K.order == "scores":
-            take_baton(baton, lap, WARPGROUP)
         product = start_scores(query, ring, turn)
         gl.barrier()
         _start_tile(buffer, queries, next_entries, following[0], round, K, S)
@@ -115,12 +109,9 @@ def _take_tiles(
         next_entries = _load_entries(tables, tile + 2 * WARPGROUPS, share, copied_rows(S), K, S)
         next_turn = 2 * (following[0] // S.kv_heads - share.first_block)
         scores, _ = warpgroup_mma_wait(0, deps=[product, query])
-        if K.order == "scores":
-            pass_baton(baton, WARPGROUP)
         if next_turn > turn:
             ring.release(turn)
-        if K.order == "softmax":
-            take_baton(baton, lap, WARPGROUP)
+        take_baton(baton, lap, WARPGROUP)
         if current[1] != 0:
             scores = hide_keys(scores, keys_of(entries))
         top = raise_top(scores, NOTHING_SEEN, scale)
@@ -128,15 +119,14 @@ def _take_tiles(
         blank = gl.zeros([ROWS, S.head_size], gl.float32, accumulator_layout(S.head_size))
         total = gl.sum(weights, 1)
         products = start_sums(weights, blank, ring, turn + 1, False)
-        if K.order == "softmax":
-            pass_baton(baton, WARPGROUP)
+        pass_baton(baton, WARPGROUP)
         sums, _ = warpgroup_mma_wait(0, deps=products)
         if next_turn > turn:
             ring.release(turn + 1)
         slot = page_of(entries).to(gl.uint32)
         row = (current[0] % S.kv_heads - first_head) * round.tokens + (slot // K.slots).to(gl.int32)
         part = row * S.topk + (slot % K.slots).to(gl.int32)
-        store_part(parts, part, rows % S.group, entries < 0 if K.skip != "" else entries > 0, sums, top, total, S)
+        store_part(parts, part, rows % S.group, entries > 0, sums, top, total, S)
         _pass_by(ring, turn + 2, next_turn)
         current, following, turn, lap = following, later, next_turn, lap + 1
 
@@ -149,7 +139,7 @@ def attend_stacked(
     first_token: gl.int32, tokens: gl.int32, chunk_heads: gl.int32, chunk_tiles: gl.int32, bin_stride: gl.int32,
     tables: Tables, parts: Parts, K: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    ring, baton = make_block_ring(q.dtype.element_ty, K.stages - S.quantised, WARPGROUPS, S), make_baton(WARPGROUPS)
+    ring, baton = make_block_ring(q.dtype.element_ty, STAGES - S.quantised, WARPGROUPS, S), make_baton(WARPGROUPS)
     cache = view_cache(kv_cache, cache_page, cache_head, k_scale, k_head, k_slot, v_scale, v_head, v_slot)
     queries = HeadsView(q, tokens, q_token, q_head)
     round, chunk = Round(first_token, tokens, chunk_heads, chunk_tiles, bin_stride), first_head // chunk_heads
@@ -166,7 +156,7 @@ def attend_stacked(
             (_take_tiles, (ring, baton, queries, scale, parts, share, first_head, round, tables, 0, K, S)),
             (_take_tiles, (ring, baton, queries, scale, parts, share, first_head, round, tables, 1, K, S)),
             (_take_tiles, (ring, baton, queries, scale, parts, share, first_head, round, tables, 2, K, S)),
-            (_load_share, (ring, boxes, cache, tables.blocks + 2 * (origin + first_block), share.blocks, K, S)),
+            (_load_share, (ring, boxes, cache, tables.blocks + 2 * (origin + first_block), share.blocks, S)),
         ),
         (4, 4, 4),
         (152, 152, 56),
