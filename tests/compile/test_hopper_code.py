@@ -23,6 +23,7 @@ VARIANTS = {
     "128-rope": Variant(Geometry(32, 8, 128, 16, BF16), Mask(), ("rope",)),
     "128-bits": Variant(Geometry(32, 8, 128, 16, FP16), Mask(pattern="bits")),
     "128-skipping": Variant(Geometry(32, 8, 128, 64, BF16), Mask(), ("skip_softmax",)),
+    "64-fp8-skipping": Variant(Geometry(8, 2, 64, 64, BF16, cache_dtype=E4M3), Mask(), ("skip_softmax",)),
 }
 GATHERING = {"96-invariant-lse", "128-page1", "128-int8", "128-bits"}
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from paged_prefill.core.skipping import is_needed, least_weight
-from paged_prefill.core.softmax import decay, exact_scale, raise_top, weigh
+from paged_prefill.core.softmax import decay, exact_scale, exponent_of, weigh
 from paged_prefill.core.visibility import key_tile
 from paged_prefill.hopper.alarm import NEEDED, NEGLIGIBLE, any_voted, vote
 from paged_prefill.hopper.buffers import Rings
@@ -30,6 +30,7 @@ def sift_tiles(
     """Go on from `step`, and end on a tile that is kept. Also returns that tile's step, and how many were skipped."""
     rings, scale, least = task.rings, task.scoring.scale, gl.log2(least_weight(task.rows, task.layer))
     packed, added, sums, totals, top, _ = state
+    row_scales, _ = gl.broadcast(scale, top)  # Each row has its own scale if its query is in fp8.
     needed, skipped = gl.to_tensor(True), 0
     rings.key.release(task.last_turn - step)
     stage = rings.key.stage(task.last_turn - step + 1)
@@ -47,13 +48,14 @@ def sift_tiles(
         scores = changed(scores, task, key_tile(task.job, step, task.key_tiles, T).first_key, NO_SHIFT, T)
         peaks = lane_peaks(scores)
         LAYOUT: gl.constexpr = peaks.type.layout
-        needs = is_needed(peaks, rows_like(top + least, LAYOUT), scale) & rows_like(task.rows.visible_end > 0, LAYOUT)
+        needs = is_needed(peaks, rows_like(top + least, LAYOUT), rows_like(row_scales, LAYOUT))
+        needs &= rows_like(task.rows.visible_end > 0, LAYOUT)
         vote(task.alarm, turn, gl.reshape(gl.where(needs | (step == last_step), NEEDED, NEGLIGIBLE), [4 * ROWS]))
         rings.key.release(turn)
         needed = any_voted(task.alarm, turn, NEEDED)
         if needed:
-            raised = raise_top(peaks, gl.convert_layout(top, gl.SliceLayout(1, LAYOUT), assert_trivial=True), scale)
-            raised = gl.convert_layout(raised, top.type.layout, assert_trivial=True)
+            peak = gl.convert_layout(gl.max(peaks, 1), top.type.layout, assert_trivial=True)
+            raised = gl.maximum(top, exponent_of(peak, scale))
             weights = weigh(scores, raised, exact_scale(raised, scale))
             sums, totals = rescaled(sums, totals, decay(top, raised))
             packed, added, top = pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), raised
