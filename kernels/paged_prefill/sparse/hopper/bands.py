@@ -108,16 +108,16 @@ def _attend_shared(
 ) -> gl.tuple:  # fmt: skip
     """The query stays in shared memory. Kept in registers, ptxas 12.9 overwrites it with the weights."""
     sums, top, total = state
-    scores = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn)])
-    ring.release(turn)
     take_baton(baton, turn >> 1, WARPGROUP)
+    scores = warpgroup_mma_wait(0, deps=[start_scores(query, ring, turn)])
+    pass_baton(baton, WARPGROUP)
+    ring.release(turn)
     if mask[0] != 0:
         scores = hide_keys(scores, mask[1])
     new_top = raise_top(scores, top, scale)
     weights, factor = weigh(scores, new_top, exact_scale(new_top, scale)), decay(top, new_top)
     total = total * factor + gl.sum(weights, 1)
     products = start_sums(weights, scale_rows(sums, factor), ring, turn + 1, True)
-    pass_baton(baton, WARPGROUP)
     sums, _ = warpgroup_mma_wait(0, deps=products)
     ring.release(turn + 1)
     return sums, new_top, total

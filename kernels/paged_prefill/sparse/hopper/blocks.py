@@ -10,7 +10,6 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from paged_prefill.core.precision import widened
-from paged_prefill.hopper.gather import prefetch_rows
 from paged_prefill.hopper.ring import Ring, make_ring
 from paged_prefill.hopper.scalars import SCALARS
 from paged_prefill.sparse.hopper.step import SWIZZLED
@@ -53,14 +52,6 @@ def _row_layout(head_size: int, channels: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _prefetch(cache: Cache, block: gl.tuple, S: gl.constexpr) -> None:
-    rows = gl.arange(0, BLOCK, ONE_A_THREAD)
-    addresses = locate_keys(cache, page_of(block[0]), block[1], rows, S).to(gl.int64)
-    BYTES: gl.constexpr = S.head_size * cache.base.dtype.element_ty.primitive_bitwidth // 4
-    prefetch_rows(gl.where(rows < keys_of(block[0]), addresses, 0), BYTES)
-
-
-@gluon.jit
 def _start_copy(buffers: gl.tuple, cache: Cache, SIDE: gl.constexpr, block: gl.tuple, S: gl.constexpr) -> None:
     LAYOUT: gl.constexpr = _row_layout(S.head_size, 128 // buffers[0].dtype.primitive_bitwidth)
     code, kv_head = block
@@ -97,13 +88,12 @@ def load_blocks(
     ring: Ring, staging: gl.tuple, first_turn: gl.tensor, boxes: tma.tensor_descriptor, cache: Cache,
     records: gl.tensor, count: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`records` holds a code and a KV head for each block. The next block is on its way while one is awaited."""
+    """`records` holds a code and a KV head for each block."""
     current, following = load_pair(records, 0, count), load_pair(records, 1, count)
     for side in gl.static_range(len(staging)):
         _start_copy(staging[side], cache, side, current, S)
     for block in range(count):
         turn, later = first_turn + 2 * block, load_pair(records, block + 2, count)
-        _prefetch(cache, following, S)
         if len(staging) > 0:
             for side in gl.static_range(2):
                 ring.reserve(turn + side)

@@ -101,6 +101,7 @@ def _take_tiles(
     for tile in range(first, end, WARPGROUPS):
         await_query()
         query = buffer.load(gl.DotOperandLayout(0, SCORES, 2))
+        take_baton(baton, lap, WARPGROUP)
         product = start_scores(query, ring, turn)
         gl.barrier()
         _start_tile(buffer, queries, next_entries, following[0], round, K, S)
@@ -109,9 +110,9 @@ def _take_tiles(
         next_entries = _load_entries(tables, tile + 2 * WARPGROUPS, share, copied_rows(S), K, S)
         next_turn = 2 * (following[0] // S.kv_heads - share.first_block)
         scores, _ = warpgroup_mma_wait(0, deps=[product, query])
+        pass_baton(baton, WARPGROUP)
         if next_turn > turn:
             ring.release(turn)
-        take_baton(baton, lap, WARPGROUP)
         if current[1] != 0:
             scores = hide_keys(scores, keys_of(entries))
         top = raise_top(scores, NOTHING_SEEN, scale)
@@ -119,7 +120,6 @@ def _take_tiles(
         blank = gl.zeros([ROWS, S.head_size], gl.float32, accumulator_layout(S.head_size))
         total = gl.sum(weights, 1)
         products = start_sums(weights, blank, ring, turn + 1, False)
-        pass_baton(baton, WARPGROUP)
         sums, _ = warpgroup_mma_wait(0, deps=products)
         if next_turn > turn:
             ring.release(turn + 1)
