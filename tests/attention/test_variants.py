@@ -139,7 +139,9 @@ def test_full_load_is_right_and_repeats_bit_for_bit(variant, layer, device):
     batch = variant.batch([request(rng.choice([1] * 9 + [4, rng.randint(5, 400)])) for _ in range(150)], device)
     first, lse = batch.run(layer)
     batch.check(first, lse)
-    assert sum((bits(batch.run(layer)[0]) != bits(first)).sum() for _ in range(20)) == 0
+    for _ in range(20):
+        places = (bits(batch.run(layer)[0]) != bits(first)).nonzero()
+        assert len(places) == 0, f"(token, head, channel) from {places[0].tolist()} to {places[-1].tolist()}"
 
 
 @pytest.mark.gpu

@@ -54,5 +54,6 @@ def finish(
         partial = locate_partials(partials, rows.slot + job.piece, job.kv_head, T)
         for part in gl.static_range(len(state.sums)):
             _store_rows(partial.sums, sums[part], exists, M.values.starts[FIRST_PART + part], "evict_last", T)
-        gl.store(partial.top, state.top, exists, eviction_policy="evict_last")
-        gl.store(partial.total, total, exists, eviction_policy="evict_last")
+        if FIRST_PART == 0:  # Two warpgroups with the same rows need not round their totals alike.
+            gl.store(partial.top, state.top, exists, eviction_policy="evict_last")
+            gl.store(partial.total, total, exists, eviction_policy="evict_last")

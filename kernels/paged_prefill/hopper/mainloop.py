@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from paged_prefill.core.skipping import count_skipped
 from paged_prefill.core.softmax import decay, exact_scale
 from paged_prefill.core.visibility import clear_steps_before
-from paged_prefill.hopper.products import add_tile, await_next_keys, rescaled
+from paged_prefill.hopper.products import add_tile, await_next_keys, fence_gathered, rescaled
 from paged_prefill.hopper.relay import take_over
 from paged_prefill.hopper.sifting import SIFTED_STEPS, sift_tiles
 from paged_prefill.hopper.steps import careful_step, quick_step, wary_step
@@ -17,8 +17,10 @@ WARY_STEPS = gl.constexpr(24)
 
 
 @gluon.jit
-def _take_tile(state: State, task: Task, turn: gl.tensor) -> State:
+def _take_tile(state: State, task: Task, turn: gl.tensor, M: gl.constexpr) -> State:
     task.rings.value.wait(turn)
+    if M.gathers_edges:
+        fence_gathered(task.rings, turn, M)
     weights, added, tops, raised = take_over(state.weights, state.added, state.top, task.rings.relay[0], turn)
     sums, totals, top = state.sums, state.totals, state.top
     if raised:
@@ -28,17 +30,17 @@ def _take_tile(state: State, task: Task, turn: gl.tensor) -> State:
 
 
 @gluon.jit
-def follow_tiles(task: Task, T: gl.constexpr) -> State:
+def follow_tiles(task: Task, M: gl.constexpr, T: gl.constexpr) -> State:
     """Like `weigh_tiles`, but with the weights that the other warpgroup passes on.
 
     Each product must start at once, so as to run while that warpgroup is busy with its softmax.
     """
     state = blank_state(task, T)
     for turn in range(task.last_turn - task.job.steps + 1, task.last_turn):
-        state = _take_tile(state, task, turn)
+        state = _take_tile(state, task, turn, M)
         sums, totals = add_tile(state, task, turn, WAITS=False)
         state = State(state.weights, state.added, sums, totals, state.top, state.raised)
-    return _take_tile(state, task, task.last_turn)
+    return _take_tile(state, task, task.last_turn, M)
 
 
 @gluon.jit

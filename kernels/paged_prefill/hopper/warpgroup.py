@@ -43,7 +43,7 @@ def _attend(
     alarm = rings.alarms[WARPGROUP]
     if M.leading_parts > 0 and WARPGROUP == 1:
         task = Task(job, rows, (), query_turn, Scoring(0, 0, 0), layer, rings, alarm, last_turn, (), work.key_tiles)
-        state = follow_tiles(task, T)
+        state = follow_tiles(task, M, T)
     else:
         if layer.rope_turns is not None:
             positions = work.rows.position + job.first_row + share * ROWS
