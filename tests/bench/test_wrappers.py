@@ -77,6 +77,8 @@ def test_weight_lies_in_a_rows_own_tile_and_in_the_heavy_share(share, heavy, dev
     assert (by_tile[..., -1] > 0.01).all()
     assert set((by_tile > 1e-6).sum(-1).flatten().tolist()) <= heavy
 
+    if device.type == "cuda":  # A lone request is split into single tiles, and a job never skips its first.
+        batch = build(device, heads=(4, 2, 64), requests=[(256, 64, 2560)], heavy_tiles=share)
     [launch] = WRAPPER_CONTENDERS["ours"](batch)
     assert error(launch, batch) < TOLERANCE
     assert (launch.skipped > 0) == (share < 1)

@@ -42,8 +42,9 @@ def traffic(count, text):
         prompt = excerpt(log_uniform(3500)) if kind < 0.1 else rng.choice(prefixes) + excerpt(log_uniform(300))
         if rng.random() < 0.1:  # It asks for more than it waits for, and leaves while queued, in prefill or decoding.
             requests.append(Request(prompt, 500, patience=rng.uniform(0, 1)))
-        else:
-            requests.append(Request(prompt, log_uniform(160 if rng.random() < 0.1 else 24), patience=None))
+        else:  # Only an answer that outgrows its pages can cause a preemption.
+            new_tokens = rng.randint(100, 400) if rng.random() < 0.15 else log_uniform(24)
+            requests.append(Request(prompt, new_tokens, patience=None))
     return requests
 
 

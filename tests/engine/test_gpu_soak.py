@@ -21,7 +21,7 @@ from vllm_paged_prefill_plugin.cli.evaluation.verdict import NOISE_RATIO, WORST_
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("soak")]
 
-REQUESTS, PAGES = 6000, 192
+REQUESTS, PAGES = 6000, 128
 SAMPLED, LONGEST_SAMPLED = 100, 40
 MIB = 2**20
 
