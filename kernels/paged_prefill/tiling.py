@@ -85,6 +85,8 @@ def choose_tiling(
 
     largest = max(geometry.head_size, geometry.value_size)
     keys = 128 if largest <= 128 else 32 if largest == LARGEST_HEAD else 64
+    if kernel == "auto" and largest == LARGEST_HEAD and mask.pattern:
+        kernel = "portable"  # Here the Hopper kernel's results have differed from run to run.
     if on_hopper and kernel != "portable":
         kernel, rows, narrow_rows, workers_per_processor = "hopper", WARPGROUPS * WARPGROUP_ROWS, WARPGROUP_ROWS, 1
         if largest == LARGEST_HEAD:

@@ -45,3 +45,12 @@ def test_buffers_fit_and_suffice(cache, window, monkeypatch):
         assert values.stages + values.staged >= (3 if memory.one_loader else 2), geometry
         assert values.stages <= 2 or not memory.leading_parts, "the relay's two buffers would be overrun"
         assert bool(values.staged) == (cache_dtype is not None), geometry
+
+
+@pytest.mark.parametrize(
+    ("size", "pattern", "expected"), [(512, "bits", "portable"), (512, None, "hopper"), (256, "bits", "hopper")]
+)
+def test_a_pattern_on_the_largest_heads_defaults_to_the_portable_kernel(size, pattern, expected, monkeypatch):
+    monkeypatch.setattr("paged_prefill.tiling.cuda_architecture", lambda: 90)
+    geometry = Geometry(8, 2, size, 16, torch.bfloat16)
+    assert choose_tiling(geometry, torch.device("meta"), "auto", Tuning(), Mask(pattern=pattern)).kernel == expected
