@@ -43,7 +43,7 @@ def traffic(count, text):
         if rng.random() < 0.1:  # It asks for more than it waits for, and leaves while queued, in prefill or decoding.
             requests.append(Request(prompt, 500, patience=rng.uniform(0, 1)))
         else:  # Only an answer that outgrows its pages can cause a preemption.
-            new_tokens = rng.randint(100, 400) if rng.random() < 0.15 else log_uniform(24)
+            new_tokens = rng.randint(100, 400) if rng.random() < 0.25 else log_uniform(24)
             requests.append(Request(prompt, new_tokens, patience=None))
     return requests
 
