@@ -25,9 +25,15 @@ def sector_layout(columns: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def as_rows_of(per_row: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Laid out like the result of reducing each row of a tile of `LAYOUT`."""
+    return gl.convert_layout(per_row, gl.SliceLayout(1, LAYOUT), assert_trivial=True)
+
+
+@gluon.jit
 def rows_like(per_row: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
     """A column that broadcasts against tiles of `LAYOUT`. It moves no data."""
-    return gl.convert_layout(per_row, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
+    return as_rows_of(per_row, LAYOUT)[:, None]
 
 
 @gluon.jit

@@ -9,13 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from paged_prefill.core.skipping import is_needed, least_weight
-from paged_prefill.core.softmax import decay, exact_scale, exponent_of, weigh
+from paged_prefill.core.softmax import decay, exact_scale, raise_top, weigh
 from paged_prefill.core.visibility import key_tile
 from paged_prefill.hopper.alarm import NEEDED, NEGLIGIBLE, any_voted, vote
 from paged_prefill.hopper.buffers import Rings
 from paged_prefill.hopper.columns import NO_SHIFT
 from paged_prefill.hopper.products import add_tile, await_next_keys, changed, rescaled, start_scores
-from paged_prefill.hopper.registers import ROWS, lane_peaks, lane_sums, pack_pairs, rows_like
+from paged_prefill.hopper.registers import ROWS, as_rows_of, lane_peaks, lane_sums, pack_pairs, rows_like
 from paged_prefill.hopper.scalars import read_scalar
 from paged_prefill.hopper.task import State, Task
 
@@ -54,8 +54,8 @@ def sift_tiles(
         rings.key.release(turn)
         needed = any_voted(task.alarm, turn, NEEDED)
         if needed:
-            peak = gl.convert_layout(gl.max(peaks, 1), top.type.layout, assert_trivial=True)
-            raised = gl.maximum(top, exponent_of(peak, scale))
+            raised = raise_top(peaks, as_rows_of(top, LAYOUT), as_rows_of(row_scales, LAYOUT))
+            raised = gl.convert_layout(raised, top.type.layout, assert_trivial=True)
             weights = weigh(scores, raised, exact_scale(raised, scale))
             sums, totals = rescaled(sums, totals, decay(top, raised))
             packed, added, top = pack_pairs(weights, rings.value.parts[0].dtype), lane_sums(weights), raised
