@@ -87,17 +87,13 @@ def long_requests(variant):
 def test_widely_spread_scores(variant, layer, device):
     batch = variant.batch(long_requests(variant), device)
     batch.query *= 16
-    batch.score_deviation *= 16
     batch.check(*batch.run(layer))
 
 
 @pytest.mark.parametrize("rise_per_128_keys", [3, 11, 40, -3])
-@each(v.PAGES_OF_544, on_gpu=[one for one in VARIANTS if not (one.sinks or one.rope) or one is v.SINKS])
+@each(v.PAGES_OF_544, on_gpu=[variant for variant in VARIANTS if not variant.sinks or variant is v.SINKS])
 def test_steadily_rising_or_falling_scores(variant, layer, device, rise_per_128_keys):
-    """A kernel that keeps an early reference exponent must give it up: after a few tiles, after each, or never.
-
-    RoPE would turn the ramp into a wave.
-    """
+    """A kernel that keeps an early reference exponent must give it up: after a few tiles, after each, or never."""
 
     def ramp(keys, values):
         keys[..., 0] = torch.linspace(0, 4, len(keys), device=device)[:, None]
