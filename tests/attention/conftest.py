@@ -8,7 +8,7 @@ from paged_prefill import PagedAttention, Tuning
 
 
 def parameters_of(item):
-    """None for the tests of other folders, which pytest passes to the hook below too."""
+    """Empty for the tests of other folders, which pytest passes to the hook below too."""
     return item.callspec.params if hasattr(item, "callspec") and item.path.parent == Path(__file__).parent else {}
 
 
