@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 
 ROTATED_HEAD_SIZES = (64, 128, 256)
+ROTATION_STRIDE = 8
+"""The rows of Hopper's swizzle. A lane that rotates keys takes one in so many."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,13 @@ class SkipSoftmax:
 
 @functools.cache
 def turns_of(rope: Rope, head_size: int, device: torch.device) -> torch.Tensor:
-    """Each pair's angle for one position, in 2**-32 turns. Whole turns then overflow away, at any position."""
+    """Each pair's angle for one position, in 2**-32 turns. Whole turns then overflow away, at any position.
+
+    Two more rows hold the float32 bits of the cosine and the sine for ROTATION_STRIDE positions.
+    """
     if head_size not in ROTATED_HEAD_SIZES:
         raise ValueError(f"rope needs a head_size among {ROTATED_HEAD_SIZES}, not {head_size}")
     radians = rope.theta ** (torch.arange(0, head_size, 2, dtype=torch.float64) / -head_size) / rope.scale
-    return (radians / math.tau % 1 * 2**32).round().long().int().to(device)
+    turns = (radians / math.tau % 1 * 2**32).round().long().int()
+    stride = torch.view_as_real(torch.exp(1j * ROTATION_STRIDE * radians)).T.float().view(torch.int32)
+    return torch.vstack([turns, stride]).to(device)

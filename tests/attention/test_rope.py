@@ -7,7 +7,7 @@ from batches import Request
 from caches import bits
 from variants import ON_GPU, VARIANTS, WIDE_ROWS, each
 
-from paged_prefill import Rope
+from paged_prefill import Rope, reference
 
 WITH_ROPE = [variant for variant in VARIANTS if variant.rope]
 
@@ -19,6 +19,17 @@ def test_the_cache_and_the_queries_stay_unrotated(variant, layer, device):
     before = [tensor.clone() for tensor in inputs]
     batch.check(*batch.run(layer))
     assert all(map(torch.equal, inputs, before))
+
+
+@each(v.ROPE, on_gpu=WITH_ROPE)
+def test_large_scores_lose_no_more_than_if_queries_and_keys_came_rotated(variant, layer, device, monkeypatch):
+    """Either way they are rounded after the rotation, and with such scores that outweighs all other errors."""
+    batch = variant.batch([(variant.queries_for(WIDE_ROWS), 300)] * (40 if ON_GPU else 3), device)
+    batch.query *= 16
+    output, expected, rotate = batch.run(layer)[0], batch.expected()[0], reference.rotate
+    monkeypatch.setattr(reference, "rotate", lambda *arguments: rotate(*arguments).to(output.dtype))
+    unfused = batch.expected()[0].to(output.dtype)
+    assert (output - expected).norm() <= 1.25 * (unfused - expected).norm()
 
 
 @each(v.ROPE)

@@ -8,6 +8,8 @@ import variants as v
 from setups import set_scores
 from variants import VARIANTS, each
 
+from paged_prefill import Rope
+
 
 @each(v.ALIBI)
 def test_alibi_uses_the_slopes_that_it_is_given(variant, layer, device):
@@ -83,9 +85,16 @@ def long_requests(variant):
     return [(1, length), (variant.queries_for(v.WIDE_ROWS), length)]
 
 
+def without_turning(batch):
+    """RoPE's code still runs, but has nothing to round. `test_rope` bounds what that costs with such scores."""
+    if "rope" in batch.score_changes:
+        batch.score_changes["rope"] = Rope(scale=1e12)
+    return batch
+
+
 @each(v.PAGES_OF_544, v.INT8_TOKENS, on_gpu=VARIANTS)
 def test_widely_spread_scores(variant, layer, device):
-    batch = variant.batch(long_requests(variant), device)
+    batch = without_turning(variant.batch(long_requests(variant), device))
     batch.query *= 16
     batch.check(*batch.run(layer))
 
@@ -98,7 +107,7 @@ def test_steadily_rising_or_falling_scores(variant, layer, device, rise_per_128_
     def ramp(keys, values):
         keys[..., 0] = torch.linspace(0, 4, len(keys), device=device)[:, None]
 
-    batch = variant.batch(long_requests(variant), device, edit=ramp)
+    batch = without_turning(variant.batch(long_requests(variant), device, edit=ramp))
     if variant.fp8_product:  # Beside so large a product, its 14 bits would not hold the other channels'.
         batch.query.zero_()
     batch.query[..., 0] = rise_per_128_keys * int(batch.seq_lens[0]) / 128 / 4 / batch.scale

@@ -13,6 +13,12 @@ def largest_value(dtype: tl.dtype) -> float:
     return {"fp8e4nv": 448.0, "fp8e5": 57344.0, "int8": 127.0}[dtype.name]
 
 
+@triton.constexpr_function
+def weight_dtype(query: tl.dtype, stored: tl.dtype, token_scales: bool) -> tl.dtype:
+    """Of weights and values in their product. float16 holds every 8-bit value, and is the finer and quicker to make."""
+    return tl.float16 if stored.primitive_bitwidth == 8 and not token_scales else query
+
+
 @triton.jit
 def _rounded(wide: tl.tensor, step: tl.tensor) -> tl.tensor:
     """To the nearest even multiple of `step`, a power of two."""

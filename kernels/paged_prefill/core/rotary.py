@@ -5,10 +5,18 @@ import math
 import triton
 import triton.language as tl
 
+from paged_prefill.core.jobs import Job
 from paged_prefill.core.precision import cos_and_sin
+from paged_prefill.plan.tables import Work
 
 TURN = tl.constexpr(math.tau)
 HALF_A_TURN = tl.constexpr(1 << 31)
+
+
+@triton.jit
+def origin_of(job: Job, work: Work, T: tl.constexpr) -> tl.tensor:
+    """Where positions count from. Only distances matter, and what hardly turns loses nothing when it is rounded."""
+    return 0 if T.batch_invariant else tl.load(work.rows.position + job.first_row)
 
 
 @triton.jit

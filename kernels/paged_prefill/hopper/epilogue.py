@@ -37,7 +37,9 @@ def finish(
     products = start_values(state, task, last_turn)
     total = gl.convert_layout(gl.sum(state.totals + state.added, 1), state.top.type.layout, assert_trivial=True)
     destinations, exists = locate_rows(output, rows.query_row, job.kv_head, T.group)
-    factors = conclude(state.top, total, rows.query_row, exists & (job.piece < 0), exists, job.kv_head, task.layer, T)
+    LEADS: gl.constexpr = FIRST_PART == 0  # Two warpgroups with the same rows need not round their totals alike.
+    stores_lse = exists & (job.piece < 0) & LEADS
+    factors = conclude(state.top, total, rows.query_row, stores_lse, exists, job.kv_head, task.layer, T)
     addresses = destinations.to(gl.int64)
     rings.value.wait(last_turn)  # Already true, but it keeps the lines above under the product.
     done = warpgroup_mma_wait(0, deps=(addresses, factors) + products)  # noqa: RUF005
@@ -54,6 +56,6 @@ def finish(
         partial = locate_partials(partials, rows.slot + job.piece, job.kv_head, T)
         for part in gl.static_range(len(state.sums)):
             _store_rows(partial.sums, sums[part], exists, M.values.starts[FIRST_PART + part], "evict_last", T)
-        if FIRST_PART == 0:  # Two warpgroups with the same rows need not round their totals alike.
+        if LEADS:
             gl.store(partial.top, state.top, exists, eviction_policy="evict_last")
             gl.store(partial.total, total, exists, eviction_policy="evict_last")

@@ -10,6 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from paged_prefill.cache import KVCache
 from paged_prefill.core.layer import Layer
+from paged_prefill.core.precision import weight_dtype
 from paged_prefill.core.views import CacheView, HeadsView
 from paged_prefill.geometry import Geometry
 from paged_prefill.hopper.alarm import make_alarms
@@ -75,6 +76,7 @@ def _assign_roles(
     gdc_launch_dependents()
     DTYPE: gl.constexpr = queries.base.dtype.element_ty
     STORED: gl.constexpr = views[0].base.dtype.element_ty if M.gathers_all else boxes[0].dtype
+    SCALED: gl.constexpr = layer.token_scales is not None
     QUERIES: gl.constexpr = M.queries
     KEYS: gl.constexpr = M.keys
     VALUES: gl.constexpr = M.values
@@ -85,11 +87,10 @@ def _assign_roles(
         make_job_ring(READERS=len(SHARES[0]) - M.one_loader),
         query_ring,
         make_tile_ring(DTYPE if KEYS.staged else STORED, KEYS, KEY_WRITERS, 1 if M.leading_parts else WARPGROUPS),
-        make_tile_ring(DTYPE, VALUES, WRITERS=1, READERS=WARPGROUPS),
+        make_tile_ring(weight_dtype(DTYPE, STORED, SCALED), VALUES, WRITERS=1, READERS=WARPGROUPS),
         (make_relay(query_ring.parts[0]),) if M.leading_parts else (),
         make_alarms(),
     )
-    SCALED: gl.constexpr = layer.token_scales is not None
     key_ring = make_staging_ring(STORED, KEYS, SCALED) if KEYS.staged else rings.key
     if M.rotates_in_place:
         key_ring = with_inlet(rings.key)

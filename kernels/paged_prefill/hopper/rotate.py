@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from paged_prefill.core.jobs import Job
-from paged_prefill.core.rotary import rotate, rotation
+from paged_prefill.core.rotary import origin_of, rotate, rotation
 from paged_prefill.core.visibility import key_tile
 from paged_prefill.hopper.buffers import SLAB
 from paged_prefill.hopper.columns import shift_of
@@ -13,10 +13,10 @@ from paged_prefill.hopper.dispatch import receive
 from paged_prefill.hopper.ring import Ring
 from paged_prefill.hopper.scalars import hidden_zero
 from paged_prefill.plan.tables import Work
+from paged_prefill.scoring import ROTATION_STRIDE
 
 ROTATING_WARPS = gl.constexpr(4)
-STRIDE = gl.constexpr(8)
-"""The rows of the swizzle. A lane takes one in so many."""
+STRIDE = gl.constexpr(ROTATION_STRIDE)
 
 
 @gluon.constexpr_function
@@ -64,14 +64,24 @@ def _turn(halves: gl.tuple, by: gl.tuple) -> None:
 
 
 @gluon.jit
-def rotate_queries(ring: Ring, turn: gl.tensor, positions: gl.tensor, turns: gl.tensor, T: gl.constexpr) -> None:
+def rotate_queries(
+    ring: Ring, turn: gl.tensor, positions: gl.tensor, origin: gl.tensor, turns: gl.tensor, T: gl.constexpr
+) -> None:
     """`positions` points to those of the buffer's rows."""
     ROWS: gl.constexpr = ring.parts[0].shape[1]
     CHANNELS: gl.constexpr = min(T.head_size // 2, SLAB)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [128 // CHANNELS, CHANNELS // 4], [4, 1], [1, 0])
-    rows = gl.load(positions + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)))[:, None]
+    # A lane takes several heads of one token, which share their sines.
+    HEADS: gl.constexpr = min(T.group & -T.group, CHANNELS // 8)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, HEADS, 4], [128 // CHANNELS, 1, CHANNELS // 4], [4, 1, 1], [2, 1, 0])
+    PLANE: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    tokens = gl.load(positions + HEADS * gl.arange(0, ROWS // HEADS, gl.SliceLayout(1, PLANE)))[:, None] - origin
+    every_head = gl.zeros([ROWS // HEADS, HEADS, CHANNELS], gl.float32, LAYOUT)
     for slab in range(T.head_size // 2 // CHANNELS + hidden_zero(turn)):
-        by = rotation(rows, gl.load(turns + slab * SLAB + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT)))[None, :])
+        pairs = gl.load(turns + slab * SLAB + gl.arange(0, CHANNELS, gl.SliceLayout(0, PLANE)))
+        shared = rotation(tokens, pairs[None, :])
+        by: gl.tuple = ()
+        for part in gl.static_range(2):
+            by += (gl.reshape(gl.broadcast(shared[part][:, None, :], every_head)[0], [ROWS, CHANNELS]),)
         ring.wait(turn)
         _turn(_halves(ring, turn, 0, slab, ROWS, 0, CHANNELS, T), by)
 
@@ -83,11 +93,12 @@ def rotate_tile(
 ) -> None:  # fmt: skip
     """Rotate these warps' share of the channels."""
     SHARE: gl.constexpr = min(T.head_size // 2, SLAB) // ROTATING_WARPS
+    FIRST: gl.constexpr = FIRST_WARP * SHARE
     CHANNELS: gl.constexpr = SHARE * gl.num_warps()
     LAYOUT: gl.constexpr = _layout(CHANNELS, gl.num_warps())
     SLABS: gl.constexpr = (T.head_size // 2 + SLAB - 1) // SLAB
     rows = gl.arange(0, STRIDE, gl.SliceLayout(1, LAYOUT))[:, None]
-    channels = FIRST_WARP * SHARE + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))[None, :]
+    channels = FIRST + gl.arange(0, CHANNELS, gl.SliceLayout(0, LAYOUT))[None, :]
     tile = key_tile(job, step, work.key_tiles, T)
     unmoved, moved_by = shift_of(tile, T)
     if M.gathers_edges:
@@ -96,16 +107,15 @@ def rotate_tile(
     for stretch in range(SLABS * (1 + (moved_by > 0)) + hidden_zero(turn)):
         slab, moved = stretch % SLABS, stretch >= SLABS
         first_row, end_row = gl.where(moved, unmoved, 0), unmoved + gl.where(moved, T.run, 0)
-        pairs = gl.load(turns + slab * SLAB + channels)
-        positions = tile.first_key + first_row - gl.where(moved, moved_by, 0) + rows
-        even, odd, doubled = (
-            rotation(positions, pairs),
-            rotation(positions + STRIDE, pairs),
-            2 * rotation(STRIDE, pairs)[0],
-        )
+        pairs = turns + slab * SLAB + channels
+        cos, sin = gl.load(pairs + T.head_size // 2), gl.load(pairs + T.head_size)
+        stride = cos.to(gl.float32, bitcast=True), sin.to(gl.float32, bitcast=True)
+        positions = tile.first_key - origin_of(job, work, T) + first_row - gl.where(moved, moved_by, 0) + rows
+        even = rotation(positions, gl.load(pairs))
+        odd, doubled = rotate(even[0], even[1], stride), 2 * stride[0]
         for block in range(first_row // STRIDE, (end_row + STRIDE - 1) // STRIDE + hidden_zero(turn), 2):
-            _turn(_halves(ring, turn, block, slab, STRIDE, FIRST_WARP * SHARE, CHANNELS, T), even)
-            _turn(_halves(ring, turn, block + 1, slab, STRIDE, FIRST_WARP * SHARE, CHANNELS, T), odd)
+            _turn(_halves(ring, turn, block, slab, STRIDE, FIRST, CHANNELS, T), even)
+            _turn(_halves(ring, turn, block + 1, slab, STRIDE, FIRST, CHANNELS, T), odd)
             even = _next_rotation(even, odd, doubled)
             odd = _next_rotation(odd, even, doubled)
 

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from paged_prefill.core.jobs import Job
 from paged_prefill.core.layer import Layer, Scoring, scoring_of
+from paged_prefill.core.rotary import origin_of
 from paged_prefill.core.views import HeadsView
 from paged_prefill.core.visibility import load_rows
 from paged_prefill.hopper.alarm import NEGLIGIBLE
@@ -47,7 +48,7 @@ def _attend(
     else:
         if layer.rope_turns is not None:
             positions = work.rows.position + job.first_row + share * ROWS
-            rotate_queries(rings.query, query_turn, positions, layer.rope_turns, T)
+            rotate_queries(rings.query, query_turn, positions, origin_of(job, work, T), layer.rope_turns, T)
         query, query_scales = take_query(rings.query, query_turn, M, T)
         scoring = scoring_of(layer, rows.query_row, job.kv_head, query_scales, T)
         task = Task(job, rows, query, query_turn, scoring, layer, rings, alarm, last_turn, rings.relay, work.key_tiles)

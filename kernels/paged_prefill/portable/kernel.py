@@ -6,9 +6,9 @@ import triton.language as tl
 from paged_prefill.core.jobs import Job, first_job, load_job, next_job
 from paged_prefill.core.layer import Layer, Scoring, change_scores, scoring_of
 from paged_prefill.core.patterns import WORD, pattern_word
-from paged_prefill.core.precision import fp8_scales, narrowed, product, widened
+from paged_prefill.core.precision import fp8_scales, narrowed, product, weight_dtype, widened
 from paged_prefill.core.results import conclude, locate_partials
-from paged_prefill.core.rotary import rotate, rotation
+from paged_prefill.core.rotary import origin_of, rotate, rotation
 from paged_prefill.core.skipping import count_skipped, is_needed, least_weight
 from paged_prefill.core.softmax import NOTHING_SEEN, decay, exact_scale, raise_top, weigh
 from paged_prefill.core.views import CacheView, HeadsView, channels_of, locate_rows, locate_slots
@@ -35,12 +35,12 @@ def _load_tile(
 
 
 @triton.jit
-def _rotated(heads: tl.tensor, positions: tl.tensor, layer: Layer) -> tl.tensor:
+def _rotated(heads: tl.tensor, positions: tl.tensor, job: Job, work: Work, layer: Layer, T: tl.constexpr) -> tl.tensor:
     if layer.rope_turns is not None:
         HALF: tl.constexpr = heads.shape[1] // 2
         first, second = tl.split(tl.reshape(heads.to(tl.float32), [heads.shape[0], 2, HALF]).permute(0, 2, 1))
         turns = tl.load(layer.rope_turns + tl.arange(0, HALF)[None, :])
-        first, second = rotate(first, second, rotation(positions[:, None], turns))
+        first, second = rotate(first, second, rotation(positions[:, None] - origin_of(job, work, T), turns))
         heads = narrowed(tl.reshape(tl.join(first, second).permute(0, 2, 1), heads.shape), heads.dtype)
     return heads
 
@@ -65,7 +65,8 @@ def _step(
     sums, top, total, skipped = state
     tile, columns = key_tile(job, step, work.key_tiles, T), tl.arange(0, T.keys)
     slots, live = locate_keys(work.offsets, job, tile, columns[:, None], T)
-    keys = _rotated(_load_tile(cache, KEYS, slots, live, job, layer, query.dtype, T), tile.first_key + columns, layer)
+    keys = _load_tile(cache, KEYS, slots, live, job, layer, query.dtype, T)
+    keys = _rotated(keys, tile.first_key + columns, job, work, layer, T)
     scores = change_scores(product(query, keys.T), columns[None, :], tile.first_key, rows.position, scoring, layer)
     if tile.masked:
         scores = tl.where(_visible(rows, tile, T), scores, -float("inf"))
@@ -76,8 +77,10 @@ def _step(
     if needed:
         new_top = raise_top(scores, top, scoring.scale)
         weights, factor = weigh(scores, new_top, exact_scale(new_top, scoring.scale)), decay(top, new_top)
-        values = _load_tile(cache, VALUES, slots, live, job, layer, query.dtype, T)
-        sums = product(narrowed(weights, query.dtype), values, sums * factor[:, None])
+        STORED: tl.constexpr = cache[VALUES].base.dtype.element_ty
+        DTYPE: tl.constexpr = weight_dtype(query.dtype, STORED, layer.token_scales is not None)
+        values = _load_tile(cache, VALUES, slots, live, job, layer, DTYPE, T)
+        sums = product(narrowed(weights, DTYPE), values, sums * factor[:, None])
         top, total = new_top, total * factor + tl.sum(weights, 1)
     else:
         skipped += 1
@@ -92,7 +95,8 @@ def _attend(
     rows = load_rows(work.rows, job.first_row + tl.arange(0, ROWS), job, T)
     source, exists = locate_rows(queries, rows.query_row, job.kv_head, T.group)
     channels, in_head = channels_of(T.head_size)
-    query = _rotated(tl.load(source[:, None] + channels, exists[:, None] & in_head, 0.0), rows.position, layer)
+    query = tl.load(source[:, None] + channels, exists[:, None] & in_head, 0.0)
+    query = _rotated(query, rows.position, job, work, layer, T)
     query_scales = 1.0
     if T.fp8_queries:
         query_scales = fp8_scales(tl.max(tl.abs(query.to(tl.float32)), 1))
