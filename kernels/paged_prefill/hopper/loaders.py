@@ -88,7 +88,7 @@ def _load_wanted_values(
         step = first_turn + job.steps - 1 - turn
         runs = find_runs(work.offsets, job, key_tile(job, step, work.key_tiles, T), T.open_prefix, T)
         filled = rings.value.reserve(turn, spares[0])
-        if values_declined(rings, turn, first_turn):
+        if values_declined(rings, turn, first_turn, job.rows <= T.narrow_rows):
             mbarrier.arrive(filled)
         else:
             load_runs(streams, turn, job, runs, not T.open_prefix, SIDES, T)

@@ -21,6 +21,7 @@ from paged_prefill.hopper.task import State, Task
 
 SIFTED_STEPS = gl.constexpr(8)
 """Quick steps resume after this many tiles in a row that were needed."""
+SELDOM_STEPS = gl.constexpr(12)
 
 
 @gluon.jit
@@ -66,12 +67,16 @@ def sift_tiles(
 
 
 @gluon.jit
-def values_declined(rings: Rings, turn: gl.tensor, first_turn: gl.tensor) -> gl.tensor:
-    """For the loader. While both warpgroups are sifting, it waits for their votes on this turn of the job."""
+def values_declined(rings: Rings, turn: gl.tensor, first_turn: gl.tensor, narrow: gl.tensor) -> gl.tensor:
+    """For the loader. While both warpgroups are sifting, it may wait for their votes on this turn of the job.
+
+    Values that are needed after all then come late. That pays only if they seldom are, or if memory sets the pace.
+    """
     first, second = rings.alarms
     last_sifted = gl.minimum(read_scalar(first, NEGLIGIBLE), read_scalar(second, NEGLIGIBLE))
+    seldom = gl.maximum(read_scalar(first, NEEDED), read_scalar(second, NEEDED)) < turn - SELDOM_STEPS
     declined = gl.to_tensor(False)
-    if last_sifted >= gl.maximum(turn - SIFTED_STEPS, first_turn):
+    if (last_sifted >= gl.maximum(turn - SIFTED_STEPS, first_turn)) & (seldom | narrow):
         mbarrier.wait(rings.key.freed.index(rings.key.stage(turn)), rings.key.lap(turn))
         declined = any_voted(first, turn, NEGLIGIBLE) & any_voted(second, turn, NEGLIGIBLE)
         declined &= ~(any_voted(first, turn, NEEDED) | any_voted(second, turn, NEEDED))
