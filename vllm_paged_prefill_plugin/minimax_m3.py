@@ -82,12 +82,14 @@ class SparseBuilder(MiniMaxM3SparseMetadataBuilder):
         picks, dtype = layer.topk_indices_buffer, cast(torch.dtype, self.vllm_config.model_config.dtype)
         query, output = picks.new_zeros(2, len(picks), layer.q_size, dtype=dtype)
         zeros = picks.new_zeros(2)
-        for halvings in range(len(picks).bit_length()):
-            tokens = len(picks) >> halvings
-            empty = DecodeMetadata(
-                zeros[:1], zeros[None], tokens, cu_seqlens_q=zeros, context_lens=zeros[:1], max_query_len=tokens
-            )
-            layer.impl.attend(layer, query[:tokens], layer.kv_cache, picks[:tokens], empty, output[:tokens])
+        tokens = len(picks)
+        while tokens:
+            for longest in 1, tokens:
+                empty = DecodeMetadata(
+                    zeros[:1], zeros[None], longest, cu_seqlens_q=zeros, context_lens=zeros[:1], max_query_len=longest
+                )
+                layer.impl.attend(layer, query[:tokens], layer.kv_cache, picks[:tokens], empty, output[:tokens])
+            tokens = tokens * 7 // 10  # No kernel serves a narrower range of sizes.
 
 
 class SparseImpl(MiniMaxM3SparseImpl):

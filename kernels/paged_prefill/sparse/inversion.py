@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from paged_prefill.launch import Launcher, entry_point
 from paged_prefill.sparse import picks
 from paged_prefill.sparse.call import Call, Shape
-from paged_prefill.sparse.picks import BLOCK, Picks, keys_of, make_code, page_of, resolve
+from paged_prefill.sparse.picks import BLOCK, Picks, all_slots, keys_of, make_code, page_of, resolve
 from paged_prefill.sparse.tables import Round, Stacking, Tables, count_bands
 
 AT_ONCE = tl.constexpr(256)
@@ -69,7 +69,7 @@ def count_parts(
         topk_idx, topk_head, topk_token, topk_slot, block_table, table_stride, table_width, page_count,
         cu_seqlens_q, requests, seq_lens, prefix_lens,
     )  # fmt: skip
-    blocks, codes = resolve(lists, first_token + token, exists, kv_head, S.topk)
+    blocks, codes = resolve(lists, first_token + token, exists, kv_head, all_slots(S.topk), S.topk)
     codes = _share_blocks(blocks, codes, members, band, kv_head, tables, K)
 
     is_part, row = codes > 0, kv_head * tokens + token

@@ -52,9 +52,8 @@ def _count_ended(picks: Picks, tokens: tl.tensor, first: tl.tensor, AT_ONCE: tl.
 
 
 @triton.jit
-def _find_requests(picks: Picks, tokens: tl.tensor) -> tl.tensor:
+def _find_requests(picks: Picks, tokens: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
     """Past the last request's tokens it is the number of requests."""
-    AT_ONCE: tl.constexpr = 128 if tokens.shape[0] == 1 else 32
     ended = _count_ended(picks, tokens, 0, AT_ONCE)
     for first in range(AT_ONCE, picks.requests, AT_ONCE):
         ended += _count_ended(picks, tokens, first, AT_ONCE)
@@ -62,15 +61,21 @@ def _find_requests(picks: Picks, tokens: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def resolve(picks: Picks, tokens: tl.tensor, wanted: tl.tensor, kv_head: tl.tensor, TOPK: tl.constexpr) -> tl.tuple:
-    """For a column of tokens, the block and the code of each pick: `[tokens, TOPK padded to a power of two]`.
+def all_slots(TOPK: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, triton.next_power_of_2(TOPK))[None, :]
+
+
+@triton.jit
+def resolve(
+    picks: Picks, tokens: tl.tensor, wanted: tl.tensor, kv_head: tl.tensor, slots: tl.tensor, TOPK: tl.constexpr
+) -> tl.tuple:
+    """For a column of tokens and a row of slots in their lists, the block and the code of each pick.
 
     A decode step waits for this, so the loads come in two rounds, and none depends on another of its round.
     """
-    slots = tl.arange(0, triton.next_power_of_2(TOPK))[None, :]
     lists = picks.blocks + kv_head * picks.head_stride + tokens * picks.token_stride
     blocks = tl.load(lists + slots * picks.slot_stride, wanted & (slots < TOPK), -1)
-    request = _find_requests(picks, tokens)
+    request = _find_requests(picks, tokens, 128 if tokens.shape[0] == 1 and slots.shape[1] > 1 else 32)
 
     in_request = wanted & (request < picks.requests)
     in_table = in_request & (blocks >= 0) & (blocks < picks.table_width)
