@@ -1,3 +1,4 @@
+import json
 import math
 import subprocess
 import sys
@@ -128,6 +129,14 @@ def test_the_report_script_shows_scratch_skipping_and_the_hosts_times(tmp_path):
     ]
     assert [runs[x] for x in ("vs stock", "vs base", "skipped")] == ["2.00", "1.30", "70%"]
     assert list(hosts.values()) == ["150", "300", "170", "310", "41", "22"]
+
+
+def test_an_infinite_error_is_saved_as_valid_json_and_reported_as_a_failure(tmp_path):
+    path = tmp_path / "results.json"
+    save(Run("a GPU", {}, H100, {"serving": [result("decode/a", wrong=["fa3"], ours=100, fa3=90)]}), path)
+
+    json.loads(path.read_bytes(), parse_constant=pytest.fail)
+    assert "failed" in report(path)
 
 
 def test_the_engine_table_takes_medians_and_shows_the_range_of_the_speedup():

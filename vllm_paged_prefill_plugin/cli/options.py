@@ -1,11 +1,11 @@
 """What every command shares: the results file and one-line errors."""
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from pydantic_core import to_json
 
 JsonPath = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the results here, afresh as each one arrives.")
@@ -25,7 +25,7 @@ def save(record: Any, path: Path | None) -> None:
     in_place = path.is_symlink() or (path.exists() and not path.is_file())
     draft = path if in_place else path.with_name(f"{path.name}.part")
     try:
-        draft.write_text(json.dumps(asdict(record), indent=1) + "\n")
+        draft.write_bytes(to_json(asdict(record), indent=1, inf_nan_mode="strings") + b"\n")
         if not in_place:
             draft.replace(path)
     except OSError as error:
