@@ -25,8 +25,11 @@ def test_the_cache_and_the_queries_stay_unrotated(variant, layer, device):
 def test_large_scores_lose_no_more_than_if_queries_and_keys_came_rotated(variant, layer, device, monkeypatch):
     """Either way they are rounded after the rotation, and with such scores that outweighs all other errors."""
     batch = variant.batch([(variant.queries_for(WIDE_ROWS), 300)] * (40 if ON_GPU else 3), device)
-    batch.query *= 16
-    output, expected, rotate = batch.run(layer)[0], batch.expected()[0], reference.rotate
+    batch.score_deviation = 16
+    batch.query *= batch.score_deviation
+    output, lse = batch.run(layer)
+    batch.check(output, lse)
+    expected, rotate = batch.expected()[0], reference.rotate
     monkeypatch.setattr(reference, "rotate", lambda *arguments: rotate(*arguments).to(output.dtype))
     unfused = batch.expected()[0].to(output.dtype)
     assert (output - expected).norm() <= 1.25 * (unfused - expected).norm()
